@@ -1,0 +1,122 @@
+"""The exceptions that fairqueue raises, and the one that tasks raise to it."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from celery.exceptions import Ignore
+
+
+class PolicyError(ValueError):
+    """The policy, a task's options or the broker setting cannot work as written."""
+
+
+class LayoutError(RuntimeError):
+    """Redis holds data that a newer release of fairqueue wrote."""
+
+
+class Refused(Exception):
+    """Work was turned away. Nothing was enqueued, and nothing was charged.
+
+    `retry_after` and `window` are seconds. `limit` and `remaining` are in the unit of whatever
+    refused: cost for a rate or a quota, tasks or bytes for a bound.
+    """
+
+    _default_reason = "refused"
+    _status = 429
+
+    def __init__(
+        self,
+        message: str = "",
+        *,
+        reason: str | None = None,
+        tenant: str | None = None,
+        retry_after: float | None = None,
+        limit: float | None = None,
+        remaining: float | None = None,
+        window: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.reason = reason or self._default_reason
+        self.tenant = tenant
+        self.retry_after = retry_after
+        self.limit = limit
+        self.remaining = remaining
+        self.window = window
+
+    @property
+    def http_status(self) -> int:
+        """429 when the caller is over its own limit, 503 when the system is, 413 for never."""
+        return self._status
+
+    def headers(self) -> dict[str, str]:
+        """`Retry-After`, and for a rate or a quota the IETF draft's `RateLimit` fields."""
+        if self.retry_after is None:
+            return {}
+        wait_s = max(1, math.ceil(self.retry_after))
+        headers = {"Retry-After": str(wait_s)}
+        if self.limit is not None and self.window is not None:
+            # The fields hold whole numbers, so a window such as 250 ms is scaled up to a second.
+            window_s = math.ceil(self.window)
+            quota = math.floor(self.limit * window_s / self.window)
+            remaining = max(0, math.floor(self.remaining or 0))
+            headers["RateLimit-Policy"] = f'"{self.reason}";q={quota};w={window_s}'
+            headers["RateLimit"] = f'"{self.reason}";r={remaining};t={wait_s}'
+        return headers
+
+
+class RateLimited(Refused):
+    """The tenant is over its `rate`."""
+
+    _default_reason = "rate"
+
+
+class QuotaExceeded(Refused):
+    """The tenant has spent its `quota` for this hour, day or month."""
+
+    _default_reason = "quota"
+
+
+class QueueFull(Refused):
+    """A bound is reached: the tenant's (429), or the queue's (503)."""
+
+    _default_reason = "queue_full"
+
+    @property
+    def http_status(self) -> int:
+        return 429 if self.reason == "tenant_full" else 503
+
+
+class Overloaded(Refused):
+    """The system is shedding work, has no slot to give in time, or is out of memory."""
+
+    _default_reason = "overloaded"
+    _status = 503
+
+
+class CostTooHigh(Refused):
+    """The work can never pass: it costs more than the limit, or its message is too large."""
+
+    _default_reason = "cost"
+    _status = 413
+
+
+# An `Ignore` makes Celery store no state, call no errback and spend no retry.
+class Pushback(Ignore):  # type: ignore[misc]
+    """Raised by a task or a slot holder whose downstream asked it to slow down.
+
+    The whole fleet leaves the resource alone for `retry_after` seconds, and the task goes back
+    to its queue.
+    """
+
+    def __init__(self, retry_after: float | None = None) -> None:
+        if retry_after is not None:
+            retry_after = float(retry_after)
+            if not 0 <= retry_after < math.inf:
+                raise ValueError(f"retry_after must be 0 or more seconds, not {retry_after}")
+        super().__init__(retry_after)
+        self.retry_after = retry_after
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.retry_after,)

@@ -1,0 +1,185 @@
+"""Numbers, durations, rates, quotas and sizes, read as people type them."""
+
+from __future__ import annotations
+
+import math
+import re
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Literal
+from uuid import UUID
+
+Duration = float | timedelta | str
+TenantId = str | int | UUID
+Period = Literal["hour", "day", "month"]
+
+DEFAULT_TENANT = "default"
+MAX_TENANT_BYTES = 256
+# Milliseconds since the epoch must keep to the 14 digits that Lua's cjson preserves.
+MAX_DURATION_S = 100 * 365 * 86400
+MAX_AMOUNT = 1e13
+
+_SECONDS = {
+    name: seconds
+    for seconds, names in {
+        0.001: "ms msec msecs milli millis millisecond milliseconds",
+        1: "s sec secs second seconds",
+        60: "m min mins minute minutes",
+        3600: "h hr hrs hour hours",
+        86400: "d day days",
+        604800: "w week weeks",
+    }.items()
+    for name in names.split()
+}
+_PERIODS: dict[str, Period] = {
+    **dict.fromkeys(("h", "hr", "hour"), "hour"),
+    **dict.fromkeys(("d", "day"), "day"),
+    **dict.fromkeys(("mo", "mon", "month"), "month"),
+}
+_BYTES = {"": 1, "b": 1} | {
+    f"{letter}{suffix}": base**power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix, base in (("b", 1000), ("ib", 1024))
+}
+
+# A separator must group by three, so that the decimal comma in "1,5" is an error and never 15.
+_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_' ]\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
+_PART = re.compile(rf"({_NUMBER}) ?([a-z]+)(?:,? )?")
+_PER = re.compile(rf"({_NUMBER}) ?(?:/|per ) ?(.+)")
+
+
+@dataclass(frozen=True)
+class Rate:
+    count: float
+    period_s: float
+
+    def __str__(self) -> str:
+        unit = {1: "s", 60: "min", 3600: "h", 86400: "day"}.get(self.period_s)  # type: ignore[call-overload]
+        return f"{self.count:.14g}/{unit or f'{self.period_s:.14g}s'}"
+
+
+@dataclass(frozen=True)
+class Quota:
+    count: float
+    period: Period
+
+    def __str__(self) -> str:
+        return f"{self.count:.14g}/{self.period}"
+
+
+def _tidy(text: str) -> str:
+    return " ".join(text.lower().split())
+
+
+def _digits(text: str) -> float:
+    return float(re.sub(r"[,_' ]", "", text))
+
+
+def parse_number(value: object) -> float:
+    """A finite number, which may be in quotes and have thousands separators."""
+    if isinstance(value, str) and re.fullmatch(f"[+-]?{_NUMBER}", _tidy(value)):
+        value = _digits(_tidy(value))
+    if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
+        raise ValueError(f"{value!r} is not a number; write one such as 4, 0.5 or 10_000")
+    if abs(value) > MAX_AMOUNT:
+        raise ValueError(f"{value!r} is too large; the most is {MAX_AMOUNT:g}")
+    return value
+
+
+def _seconds_in(text: str) -> float | None:
+    if re.fullmatch(_NUMBER, text):
+        return _digits(text)
+    parts = _PART.findall(text)
+    if not parts or _PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
+        return None
+    return sum(_digits(amount) * _SECONDS[unit] for amount, unit in parts)
+
+
+def parse_duration(value: object) -> float:
+    """Seconds, from a number of them, a `timedelta`, or text such as "1h30m"."""
+    seconds: float | None = None
+    if isinstance(value, timedelta):
+        seconds = value.total_seconds()
+    elif isinstance(value, str):
+        seconds = _seconds_in(_tidy(value))
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        seconds = value
+    if seconds is None or not 0 <= seconds <= MAX_DURATION_S:
+        raise ValueError(
+            f"{value!r} is not a duration; write seconds (0 or more, under 100 years), "
+            'or text such as "250ms", "30s" or "1h30m"'
+        )
+    return float(seconds)
+
+
+def parse_rate(value: object) -> Rate:
+    if isinstance(value, Rate):
+        return value
+    if isinstance(value, str) and (match := _PER.fullmatch(_tidy(value))):
+        count, period = _digits(match[1]), match[2]
+        period_s = _SECONDS.get(period) or (period[-1].isalpha() and _seconds_in(period))
+        if 0 < count <= MAX_AMOUNT and period_s and 0.001 <= period_s <= MAX_DURATION_S:
+            return Rate(count, period_s)
+    raise ValueError(
+        f'{value!r} is not a rate; write a count above 0 and a period, such as "100/s", '
+        '"60/min" or "5/10s"'
+    )
+
+
+def parse_quota(value: object) -> Quota:
+    if isinstance(value, Quota):
+        return value
+    match = _PER.fullmatch(_tidy(value)) if isinstance(value, str) else None
+    if match and match[2] in _PERIODS and 0 < _digits(match[1]) <= MAX_AMOUNT:
+        return Quota(_digits(match[1]), _PERIODS[match[2]])
+    raise ValueError(
+        f'{value!r} is not a quota; write a count above 0 per hour, day or month: "1000/day"'
+    )
+
+
+def parse_size(value: object) -> float:
+    """Bytes, from a number of them or text such as "512MB" or "1 GiB"."""
+    if not isinstance(value, str):
+        return parse_number(value)
+    match = re.fullmatch(rf"({_NUMBER}) ?([a-z]*)", _tidy(value))
+    if not match or match[2] not in _BYTES:
+        raise ValueError(f'{value!r} is not a size; write bytes, or text such as "512MB" or "1GiB"')
+    return round(parse_number(_digits(match[1]) * _BYTES[match[2]]))
+
+
+def parse_cost(value: object) -> float:
+    if isinstance(value, bool) or not isinstance(value, int | float):
+        raise TypeError(f"a cost is a number, not {type(value).__name__}: {value!r}")
+    if not 0 <= value <= MAX_AMOUNT:
+        raise ValueError(f"a cost is a number from 0 to {MAX_AMOUNT:g}, not {value!r}")
+    return value
+
+
+def parse_tenant(value: object) -> str | None:
+    """A tenant id as its text, or None if the value names no tenant."""
+    if value is None:
+        return None
+    if isinstance(value, str):
+        text = str.__str__(value)  # The value of a str enum, not its name.
+    elif isinstance(value, int) and not isinstance(value, bool):
+        text = str(int(value))
+    elif isinstance(value, UUID):
+        text = str(value)
+    else:
+        raise TypeError(f"a tenant id is a str, int or UUID, not {type(value).__name__}")
+    if len(text) * 4 > MAX_TENANT_BYTES:
+        size = len(text.encode(errors="surrogatepass"))
+        if size > MAX_TENANT_BYTES:
+            raise ValueError(f"a tenant id has at most {MAX_TENANT_BYTES} bytes, not {size}")
+    return text or None
+
+
+Importance = Literal["bulk", "normal", "interactive", "critical"]
+IMPORTANCES: tuple[Importance, ...] = ("bulk", "normal", "interactive", "critical")
+
+
+def parse_importance(value: object) -> int:
+    """The rank of an importance: the lowest is shed first."""
+    if value not in IMPORTANCES:
+        raise ValueError(f"importance is one of {', '.join(IMPORTANCES)}, not {value!r}")
+    return IMPORTANCES.index(value)
