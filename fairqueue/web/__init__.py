@@ -1,0 +1,9 @@
+"""Middleware that answers a refusal with 429, 503 or 413, and can guard the web process itself."""
+
+from fairqueue.web._asgi import ASGIMiddleware
+from fairqueue.web._django import DjangoMiddleware
+from fairqueue.web._gate import GuardStats
+from fairqueue.web._guard import Guard
+from fairqueue.web._wsgi import WSGIMiddleware
+
+__all__ = ["ASGIMiddleware", "DjangoMiddleware", "Guard", "GuardStats", "WSGIMiddleware"]
