@@ -1,0 +1,181 @@
+"""`FairQueue`, which wires the parts into a Celery app."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
+
+from fairqueue._broker import admin, inspector
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import Client
+from fairqueue._broker.gates import Meter
+from fairqueue._broker.stats import Stats
+from fairqueue._celery.adoption import Adoption
+from fairqueue._celery.fan_out import Run, open_run, start_run
+from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
+from fairqueue._celery.sending import take_over_sending
+from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
+from fairqueue._celery.worker.step import add_to_workers
+from fairqueue._errors import PolicyError
+from fairqueue._gates.limiter import Limiter, OnError
+from fairqueue._gates.slots import Doorman, Slot
+from fairqueue._policy import units
+from fairqueue._policy.model import Algorithm, parse_override
+from fairqueue._policy.source import PolicyLike, PolicySource
+from fairqueue._transport.attach import attach
+from fairqueue._transport.outbox import Outbox
+from fairqueue._transport.server import KombuServer
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# A slow store is worse than a dead one.
+_LIMITER_TIMEOUT_S = 0.25
+
+
+def _tenant_id(tenant: units.TenantId) -> str:
+    if (text := units.parse_tenant(tenant)) is None:
+        raise ValueError(f"{tenant!r} names no tenant")
+    return text
+
+
+class FairQueue:
+    """Makes a Celery app fair. The policy is a TOML file's path, a dict, a `Policy` or nothing."""
+
+    def __init__(self, app: Any, policy: PolicyLike = None) -> None:
+        if not hasattr(app, "send_task"):
+            raise TypeError(f"FairQueue takes a Celery app first, not {type(app).__name__}")
+        if attached(app):
+            raise PolicyError("this Celery app has a FairQueue already; import that one")
+        self._app = app
+        self._server = KombuServer(app.connection_for_write)
+        self._broker = Broker(Client(self._server), PolicySource(policy).current)
+        self._catalogue = TaskCatalogue(app, self._broker.policy)
+        self._outbox = Outbox(app, self._broker)
+        self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
+        self._doorman = Doorman(self._broker)
+        attach(app, self._broker)
+        take_over_sending(self._outbox, self._catalogue)
+        add_to_workers(self._outbox, self._catalogue, self._adoption)
+        app.fairqueue = self
+
+    @overload
+    def task(self, function: Callable[P, R], /) -> FairTask[P, R]: ...
+
+    @overload
+    def task(self, *, bind: Literal[True], **options: Any) -> BoundTaskDecorator: ...
+
+    @overload
+    def task(
+        self,
+        *,
+        tenant_from: str | Callable[..., units.TenantId | None] | None = ...,
+        tenant: units.TenantId | None = ...,
+        cost: float | Callable[..., float] = ...,
+        deadline: Deadline | None = ...,
+        resource: str | None = ...,
+        importance: units.Importance = ...,
+        retry_budget: float | str | None = ...,
+        bind: Literal[False] = ...,
+        **options: Any,
+    ) -> TaskDecorator: ...
+
+    def task(self, *function: Callable[..., Any], **options: Any) -> Any:
+        """`app.task`, with fairqueue's keywords checked at once."""
+
+        def decorate(function: Callable[..., Any]) -> Any:
+            signature = inspect.signature(function)
+            if options.get("bind"):
+                signature = signature.replace(parameters=list(signature.parameters.values())[1:])
+            parse_options(function.__name__, signature, options, self._broker.policy())
+            return self._app.task(**options)(function)
+
+        return decorate(*function) if function else decorate
+
+    def fan_out(
+        self,
+        signatures: Iterable[Any],
+        *,
+        width: int = 8,
+        timeout: units.Duration | None = "30s",
+        barrier: bool = False,
+        deadline: Deadline | None = None,
+        then: Any = None,
+    ) -> Run:
+        """Runs the tasks `width` at a time. Each one's `timeout` starts when it gets its slots."""
+        return start_run(
+            self._app,
+            self._broker,
+            signatures,
+            width=width,
+            timeout=timeout,
+            barrier=barrier,
+            deadline=deadline,
+            then=then,
+        )
+
+    def fan_out_result(self, run_id: str) -> Run:
+        """The fan-out with this id, from any process."""
+        return open_run(self._app, self._broker, run_id)
+
+    def slot(self, resource: str, *, timeout: units.Duration | None = None) -> Slot:
+        """Holds a slot of the resource for a `with` or an `async with`."""
+        self._broker.policy()._resource(resource)
+        timeout_s = None if timeout is None else units.parse_duration(timeout)
+        return Slot(
+            None if self._app.conf.task_always_eager else self._doorman, resource, timeout_s
+        )
+
+    def limiter(
+        self,
+        name: str,
+        *,
+        rate: str,
+        burst: float | None = None,
+        algorithm: Algorithm = "token_bucket",
+        on_error: OnError = "open",
+        replicas: int = 1,
+    ) -> Limiter:
+        """A fleet-wide limit for each key. With `on_error="local"`, `replicas` share it."""
+        keys = {"rate": rate, "burst": burst, "algorithm": algorithm}
+        limit = parse_override(self._broker.policy(), keys)
+        if not isinstance(limit.rate, units.Rate) or not limit.algorithm:
+            raise PolicyError('a limiter needs a rate, such as "100/s", and an algorithm')
+        if on_error not in get_args(OnError):
+            raise PolicyError(f"on_error: {on_error!r} is not 'open', 'closed' or 'local'")
+        if not isinstance(replicas, int) or replicas < 1:
+            raise PolicyError(f"replicas: {replicas!r} is not a whole number, 1 or more")
+        is_bucket = limit.algorithm in ("token_bucket", "gcra")
+        most = limit.burst if is_bucket and limit.burst else limit.rate.count
+        return Limiter(
+            self._quick_broker, Meter(name, limit.algorithm, limit.rate, most), on_error, replicas
+        )
+
+    def stats(self) -> Stats:
+        """The state of every queue and resource, with up to 1,000 tenants for each queue."""
+        return inspector.inspect(self._broker, queues=self._task_queues())
+
+    def set_tenant(self, tenant: units.TenantId, **keys: Any) -> None:
+        """Overrides the tenant's keys for the whole fleet. `None` removes one key's override."""
+        layer = parse_override(self._broker.policy(), keys)
+        unset = [key for key, value in keys.items() if value is None]
+        admin.set_override(self._broker, _tenant_id(tenant), layer, unset)
+        self._outbox.refusals.clear()
+
+    def reset_tenant(self, tenant: units.TenantId) -> None:
+        """Returns the tenant to what the policy says."""
+        admin.reset_override(self._broker, _tenant_id(tenant))
+        self._outbox.refusals.clear()
+
+    def _task_queues(self) -> list[str]:
+        queues = self._app.amqp.queues
+        return [name for name, queue in queues.items() if queue.exchange.type != "fanout"]
+
+    @cached_property
+    def _quick_broker(self) -> Broker:
+        return self._broker.with_timeout(_LIMITER_TIMEOUT_S)
+
+
+def attached(app: Any) -> FairQueue | None:
+    return getattr(app, "fairqueue", None)

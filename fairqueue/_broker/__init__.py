@@ -1,0 +1,1 @@
+"""The scheduler's Lua, and one typed call for each script. Nothing here knows Celery."""

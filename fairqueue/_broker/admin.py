@@ -1,0 +1,119 @@
+"""Live control: overrides, pauses, purges, revokes and the dead list."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.names import escape, escape_once, unescape
+from fairqueue._broker.parcels import Parcel
+from fairqueue._broker.rules import layer_to_json
+from fairqueue._policy.fields import UNLIMITED
+from fairqueue._policy.model import TenantPolicy
+from fairqueue._policy.units import Quota, Rate
+
+
+class Override(NamedTuple):
+    layer: TenantPolicy
+    paused: bool
+
+    @classmethod
+    def parse(cls, stored: bytes | None) -> Override:
+        keys: dict[str, Any] = json.loads(stored) if stored else {}
+        paused = keys.pop("paused", False)
+        if keys.get("rate"):
+            keys["rate"] = Rate(keys["rate"][0], keys["rate"][1] / 1000)
+        if keys.get("quota"):
+            keys["quota"] = Quota(*keys["quota"])
+        if "plan" in keys:
+            keys["plan"] = unescape(keys["plan"])
+        layer = {key: UNLIMITED if value is False else value for key, value in keys.items()}
+        return cls(TenantPolicy.model_validate(layer), paused)
+
+
+class DeadTask(NamedTuple):
+    dead_id: str
+    died_at: float
+    # "dead" after `max_deliveries` losses of its worker, or "undecodable".
+    reason: str
+    parcel: Parcel
+
+
+def _change(broker: Broker, tenant: str, sets: dict[str, Any], removes: Iterable[str]) -> None:
+    broker.run("override", escape(tenant), json.dumps(sets), json.dumps(list(removes)))
+
+
+def set_override(
+    broker: Broker, tenant: str, layer: TenantPolicy, unset: Iterable[str] = ()
+) -> None:
+    _change(broker, tenant, layer_to_json(layer), unset)
+
+
+def reset_override(broker: Broker, tenant: str) -> None:
+    """Removes the tenant's settings, and leaves a pause as it is."""
+    _change(broker, tenant, {}, TenantPolicy.model_fields)
+
+
+def read_override(broker: Broker, tenant: str) -> Override:
+    return Override.parse(broker.read(("HGET", broker.keys.overrides, escape(tenant)))[1])
+
+
+def pause_tenant(broker: Broker, tenant: str, paused: bool) -> None:
+    _change(broker, tenant, {"paused": True} if paused else {}, [] if paused else ["paused"])
+
+
+def pause_queue(broker: Broker, queue: str, paused: bool) -> None:
+    broker.run("pause_queue", escape(queue), int(paused))
+
+
+def queue_names(broker: Broker) -> list[str]:
+    return sorted(map(unescape, broker.read(("SMEMBERS", broker.keys.queues))[1]))
+
+
+def count_waiting(broker: Broker, queue: str, tenant: str | None = None) -> int:
+    """Queued and scheduled tasks."""
+    key = broker.keys.queue(queue)
+    command = ("HGET", f"{key}:tenants", escape(tenant)) if tenant else ("GET", key)
+    state = json.loads(broker.read(command)[1] or "{}")
+    return int(state.get("queued", 0) + state.get("scheduled", 0))
+
+
+def purge(broker: Broker, queue: str, tenant: str | None = None) -> int:
+    """Revokes what waits, and leaves each task to be reported. Returns how many."""
+    waiting, revoked = count_waiting(broker, queue, tenant), 0
+    cursors = [b"0", b"0"]
+    # Stopping at the first count keeps a busy producer from making this endless.
+    while any(cursors) and revoked < waiting:
+        count, *cursors = broker.run("purge", escape(queue), escape(tenant or ""), *cursors)
+        revoked += count
+    return revoked
+
+
+def revoke(broker: Broker, task_ids: Sequence[str]) -> None:
+    for start in range(0, len(task_ids), 200):
+        broker.run("revoke", *map(escape_once, task_ids[start : start + 200]))
+
+
+def count_dead(broker: Broker) -> int:
+    return int(broker.read(("ZCARD", broker.keys.dead_times))[1])
+
+
+def read_dead(broker: Broker, dead_id: str) -> DeadTask | None:
+    stored = broker.read(("HGET", broker.keys.dead, escape_once(dead_id)))[1]
+    if not stored:
+        return None
+    died_ms, reason, parcel = stored.split(b" ", 2)
+    return DeadTask(dead_id, int(died_ms) / 1000, reason.decode(), Parcel.parse(parcel))
+
+
+def list_dead(broker: Broker, most: int | None = None) -> Iterator[DeadTask]:
+    """Newest first."""
+    for dead_id in broker.read(("ZREVRANGE", broker.keys.dead_times, 0, (most or 0) - 1))[1]:
+        if task := read_dead(broker, unescape(dead_id)):
+            yield task
+
+
+def remove_dead(broker: Broker, dead_id: str, *, retry: bool) -> bool:
+    return bool(broker.run("dead", escape_once(dead_id), int(retry)))

@@ -1,0 +1,90 @@
+"""Runs the scripts, under one process's rules and clock."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from redis import exceptions
+
+from fairqueue._broker.client import Argument, Client
+from fairqueue._broker.names import Keys
+from fairqueue._broker.rules import Rules, TaskFacts
+from fairqueue._broker.scripts import script
+from fairqueue._errors import LayoutError
+from fairqueue._policy.model import Policy
+
+LAYOUT = 1
+# Seconds since the epoch. With one given, the scripts use it in place of Redis's own clock.
+Clock = Callable[[], float]
+
+
+class Broker:
+    def __init__(
+        self, client: Client, policy: Callable[[], Policy], clock: Clock | None = None
+    ) -> None:
+        self.client = client
+        self.policy = policy
+        self.clock = clock
+        self.facts = TaskFacts()
+        self._rules: Rules | None = None
+
+    @property
+    def keys(self) -> Keys:
+        return self.client.server.keys()
+
+    def now(self) -> float:
+        """This process's time. Scripts shift what is derived from it onto Redis's clock."""
+        return self.clock() if self.clock else time.time()
+
+    def with_timeout(self, timeout_s: float) -> Broker:
+        """A broker on connections of its own, whose calls wait for at most this long."""
+        return Broker(Client(self.client.server, timeout_s), self.policy, self.clock)
+
+    def run(self, name: str, *arguments: Argument, repeatable: bool = True) -> Any:
+        """The script's reply, after giving Redis the script and the rules if it lacks them."""
+        rules = self._current_rules()
+        for _ in range(3):
+            try:
+                return self._evaluate(name, rules.digest, arguments, repeatable)
+            except exceptions.ResponseError as error:
+                if "FQ_RULES" not in str(error):
+                    raise
+            for start in range(0, len(rules.words), 1000):
+                self._evaluate("store_rules", rules.digest, rules.words[start : start + 1000], True)
+        raise exceptions.ResponseError(
+            "Redis evicts fairqueue's keys as fast as they are written; "
+            "raise maxmemory, and set maxmemory-policy to noeviction"
+        )
+
+    def read(self, *commands: Sequence[Argument]) -> list[Any]:
+        """The broker's time in milliseconds, and then each command's reply, all at one instant."""
+        words = [word for command in commands for word in (len(command), *command)]
+        return self._evaluate("read", b"", words, True)  # type: ignore[no-any-return]
+
+    def _current_rules(self) -> Rules:
+        rules, policy = self._rules, self.policy()
+        if rules is None or rules.policy is not policy or rules.facts is not self.facts:
+            rules = self._rules = Rules(policy, self.facts)
+        return rules
+
+    def _evaluate(
+        self, name: str, digest: bytes, arguments: Sequence[Argument], repeatable: bool
+    ) -> Any:
+        source, sha = script(name)
+        now_us = round(self.clock() * 1e6) if self.clock else b""
+        words = (b"1", self.keys.meta, now_us, digest, *arguments)
+        try:
+            try:
+                return self.client.command(b"EVALSHA", sha, *words, repeatable=repeatable)
+            except exceptions.NoScriptError:
+                return self.client.command(b"EVAL", source, *words, repeatable=repeatable)
+        except exceptions.ResponseError as error:
+            if found := re.search(r"FQ_LAYOUT (\d+)", str(error)):
+                raise LayoutError(
+                    f"This Redis holds fairqueue data in layout {found[1]}, and this release reads "
+                    f"up to layout {LAYOUT}. Upgrade fairqueue here; nothing was changed."
+                ) from None
+            raise

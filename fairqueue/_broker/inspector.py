@@ -1,0 +1,242 @@
+"""Reads the broker's state for `stats`, the commands and the exporter. It never writes."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from fairqueue._broker import stats
+from fairqueue._broker.admin import Override
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.names import escape, escape_once, unescape
+from fairqueue._broker.rules import ms
+from fairqueue._policy.model import ResourcePolicy
+
+_BUCKETS_MS = (5, 25, 100, 250, 1000, 2500, 10000, 30000, 60000, 300000, 1800000)
+_FIGURES = ("served", "busy", "refused")
+_PAGE = 200
+_WHOLE_QUEUE = b"*"
+_PRODUCER_SEEN_MS = 60_000
+
+
+def _pairs(flat: Sequence[bytes]) -> Iterator[tuple[str, int]]:
+    for name, number in zip(flat[::2], flat[1::2], strict=True):
+        yield unescape(name), int(float(number))
+
+
+def _histogram(counts: Counter[str], name: str) -> stats.Histogram:
+    bounds = {f"{bound / 1000:g}": f"{name}:{bound}" for bound in _BUCKETS_MS}
+    bounds["+Inf"] = f"{name}:inf"
+    running = itertools.accumulate(counts[field] for field in bounds.values())
+    buckets = dict(zip(bounds, running, strict=True))
+    return stats.Histogram(buckets=buckets, sum=counts[f"{name}_ms"] / 1000)
+
+
+def _totals(counts: Counter[str]) -> stats.Totals:
+    def under(prefix: str) -> dict[str, int]:
+        return {
+            k.removeprefix(prefix): n for k, n in sorted(counts.items()) if k.startswith(prefix)
+        }
+
+    plain = ("accepted", "expired", "revoked", "dead", "ejected", "redelivered", "evicted")
+    return stats.Totals(
+        **{name: counts[name] for name in plain},
+        finished=under("finished:"),
+        refused=under("refused:"),
+        would_refuse=under("dry_run:"),
+        worker_seconds=counts["busy_ms"] / 1000,
+        wait=_histogram(counts, "wait"),
+        run=_histogram(counts, "run"),
+    )
+
+
+class _QueueReading:
+    def __init__(self, broker: Broker, name: str, most: int) -> None:
+        self._broker, self._name, self._most = broker, name, most
+        self._policy = broker.policy()
+        self._alert_age = self._policy._queue(name)._late_after_s
+        reply = broker.run("inspect", escape(name), ms(self._alert_age), most)
+        self._now_ms, state, counts, self._late, oldest, self._due_count, due, *rest = reply
+        self._tenant_count, shed, self._unreported = rest
+        self.state: defaultdict[str, Any] = defaultdict(int, json.loads(state))
+        self._counts = Counter(dict(_pairs(counts)))
+        self._oldest = dict(_pairs(oldest))
+        self._shed = [unescape(tenant) for tenant in shed]
+        # Tasks that are due but that no worker has moved out of the schedule.
+        self._due: dict[str, list[int]] = defaultdict(list)
+        for tenant, due_ms in _pairs(due):
+            self._due[tenant].append(due_ms)
+
+    def _recent_keys(self, figure: str) -> list[str]:
+        last = self._now_ms // 60_000
+        minutes = range(last - stats.RECENT_MINUTES + 1, last + 1)
+        return [self._broker.keys.queue(self._name, figure, str(minute)) for minute in minutes]
+
+    def _notable(self) -> list[str]:
+        """The oldest, the shed, the busiest, the most refused, and then any others that fit."""
+        keys, most = self._broker.keys, self._most
+        leaders = self._recent_keys("busy")[::-1] + self._recent_keys("refused")[::-1]
+        _, paused, (_, page), *tops = self._broker.read(
+            ("SRANDMEMBER", keys.paused, most),
+            ("HSCAN", keys.queue(self._name, "tenants"), 0, "COUNT", most),
+            *(("ZREVRANGE", key, 0, min(most, _PAGE)) for key in leaders),
+        )
+        tops = [[name for name in top if name != _WHOLE_QUEUE] for top in tops]
+        groups = [list(self._oldest), list(self._due), self._shed]
+        groups += ([unescape(name) for name in names] for names in (*tops, paused, page[::2]))
+        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*groups))
+        return list(dict.fromkeys(name for name in in_turn if name))
+
+    def _read_tenants(self, names: list[str]) -> Iterator[tuple[str, stats.TenantStats]]:
+        keys, ids = self._broker.keys, [escape_once(name) for name in names]
+        _, records, overrides, *scores = self._broker.read(
+            ("HMGET", keys.queue(self._name, "tenants"), *ids),
+            ("HMGET", keys.overrides, *ids),
+            *(("ZMSCORE", key, *ids) for figure in _FIGURES for key in self._recent_keys(figure)),
+        )
+        for name, record, override, *row in zip(names, records, overrides, *scores, strict=True):
+            minutes = stats.RECENT_MINUTES
+            recent = [
+                sum(int(float(score or 0)) for score in row[at : at + minutes])
+                for at in range(0, len(row), minutes)
+            ]
+            state = defaultdict(int, json.loads(record or "{}"))
+            if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
+                yield name, self._tenant(name, state, Override.parse(override), recent)
+
+    def _tenant(
+        self, name: str, state: dict[str, Any], override: Override, recent: list[int]
+    ) -> stats.TenantStats:
+        lanes, due = dict(state["lanes"] or {}), self._due.get(name, [])
+        moved = min(len(due), state["scheduled"])
+        is_paused = bool(state["paused"] or self.state["paused"])
+        is_held = is_paused or state["held_until"] > self._now_ms
+        oldest = min([lane["due"] for lane in lanes.values()] + due, default=self._now_ms)
+        gates = {part for lane in lanes for part in lane[1:].split("+") if part}
+        return stats.TenantStats(
+            queued=state["queued"] + moved,
+            held=state["queued"] + moved if is_held else 0,
+            scheduled=state["scheduled"] - moved,
+            running=state["running"],
+            oldest_age=0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000,
+            weight=self._policy._tenant(name, override.layer).weight or 1,
+            held_by="pause" if is_paused else "rate" if is_held else None,
+            at_max_running=bool(state["capped"]),
+            resources=sorted(map(unescape, gates)),
+            shed_level=state["shed"] if state["queued"] or state["running"] else 0,
+            recent_served=recent[0],
+            recent_seconds=recent[1] / 1000,
+            recent_refused=recent[2],
+        )
+
+    def _tenants(self, named: Iterable[str]) -> dict[str, stats.TenantStats]:
+        named = list(named)
+        found: dict[str, stats.TenantStats] = {}
+        for names, room in ((self._notable(), self._most), (named, len(named))):
+            full = len(found) + room
+            for start in range(0, len(names), _PAGE):
+                page = self._read_tenants(names[start : start + _PAGE]) if len(found) < full else ()
+                found.update(itertools.islice(page, full - len(found)))
+        return dict(sorted(found.items(), key=lambda row: (-row[1].oldest_age, -row[1].queued)))
+
+    def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
+        state, tenants = self.state, self._tenants(named)
+        ages = {name: max(0, self._now_ms - at) / 1000 for name, at in self._oldest.items()}
+        unmoved = {name: tenants[name] for name in self._due if name in tenants}
+        late = self._late + sum(
+            tenant.oldest_age >= self._alert_age > ages.get(name, 0)
+            for name, tenant in unmoved.items()
+        )
+        ages.update((name, tenant.oldest_age) for name, tenant in unmoved.items())
+        oldest = None if state["paused"] else max(ages, key=ages.__getitem__, default=None)
+        held = state["held"] + sum(min(t.held, len(self._due[n])) for n, t in unmoved.items())
+        queued = state["queued"] + self._due_count
+        recent = self._recent_keys("served") + self._recent_keys("busy")
+        _, *totals = self._broker.read(*(("ZSCORE", key, _WHOLE_QUEUE) for key in recent))
+        sums = [int(float(total or 0)) for total in totals]
+        return stats.QueueStats(
+            queued=queued,
+            held=queued if state["paused"] else held,
+            scheduled=max(0, state["scheduled"] - self._due_count),
+            running=state["running"],
+            queued_bytes=state["bytes"],
+            oldest_age=ages[oldest] if oldest else 0,
+            oldest_tenant=oldest if oldest and ages[oldest] else None,
+            alert_age=self._alert_age,
+            late_tenants=0 if state["paused"] else late,
+            waiting_tenants=max(state["waiting_tenants"], len(self._due)),
+            tenant_count=self._tenant_count,
+            workers=len(workers),
+            slots=sum(worker.slots for worker in workers),
+            paused=bool(state["paused"]),
+            patient=self._policy._queue(self._name).patient,
+            shed_level=max((tenant.shed_level for tenant in tenants.values()), default=0),
+            unreported=self._unreported,
+            recent_served=sum(sums[: stats.RECENT_MINUTES]),
+            recent_seconds=sum(sums[stats.RECENT_MINUTES :]) / 1000,
+            totals=_totals(self._counts),
+            tenants=tenants,
+        )
+
+
+def _resource(broker: Broker, name: str, policy: ResourcePolicy) -> stats.ResourceStats:
+    key = broker.keys.resource(name)
+    now_ms, stored, waiting = broker.read(("GET", key), ("ZCARD", f"{key}:waiting"))
+    _, in_use = broker.read(("ZCOUNT", f"{key}:holders", now_ms, "+inf"))
+    state = json.loads(stored or "{}")
+    limit, rate = policy.limit, policy.rate.count / policy.rate.period_s if policy.rate else None
+    if policy.adaptive:
+        limit = max(policy.min_limit, min(policy._ceiling, state.get("limit", policy._starts_at)))
+    is_tripped = policy.breaker and "ramp" in state
+    return stats.ResourceStats(
+        limit=limit,
+        in_use=in_use,
+        waiting_callers=waiting,
+        rate=rate and min(rate, state.get("per_second", rate)),
+        pushed_back_for=max(0, state.get("pushed_until", 0) - now_ms) / 1000,
+        breaker="closed"
+        if not is_tripped
+        else "open"
+        if now_ms < state["reopens"]
+        else "half_open",
+    )
+
+
+def inspect(
+    broker: Broker, *, queues: Iterable[str] = (), most: int = 1000, named: Iterable[str] = ()
+) -> stats.Stats:
+    """Every queue that has had work or is in `queues` or the policy.
+
+    Each lists its `most` notable tenants, and those of `named` that have work or lately had some.
+    """
+    keys, policy, named = broker.keys, broker.policy(), list(named)
+    now_ms, known, cards, dead = broker.read(
+        ("SMEMBERS", keys.queues),
+        ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
+        ("ZCARD", keys.dead_times),
+    )
+    workers = [
+        stats.WorkerStats(**json.loads(card))
+        for card, until_ms in zip(cards[::2], cards[1::2], strict=True)
+        if float(until_ms) > now_ms
+    ]
+    policies = defaultdict(list, {policy._fingerprint: ["this process"]})
+    for worker in workers:
+        policies[worker.policy].append(worker.hostname)
+    configured = (name for name in (*queues, *policy.queues) if policy._queue(name).enabled)
+    figures = {}
+    for name in sorted({*map(unescape, known), *configured}):
+        reading = _QueueReading(broker, name, most)
+        figures[name] = reading.figures([w for w in workers if name in w.queues], named)
+        if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
+            policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
+    return stats.Stats(
+        queues=figures,
+        resources={name: _resource(broker, name, r) for name, r in policy.resources.items()},
+        workers=sorted(workers, key=lambda worker: worker.hostname),
+        dead=dead,
+        policies=policies,
+    )

@@ -1,0 +1,96 @@
+-- Whether new work may enter. A claim is all that one publish asks for one tenant in one queue.
+-- A refusal is {reason, queue, tenant, wait, limit, remaining, window}, all as text.
+--@include allowance
+--@include arrivals
+--@include shedding
+
+local function refusal(t, reason, wait, limit, remaining, window)
+  return { reason, t.q.name, t.id, tostring(wait or ''), tostring(limit or ''),
+    tostring(remaining or ''), tostring(window or '') }
+end
+
+-- The last tenth of a queue's bound is for tenants that hold under a hundredth of it, or nothing.
+local function is_past_bound(bound, total, own, asked, tasks)
+  local before_last = own + asked - asked / tasks
+  local is_small = before_last == 0 or before_last < bound / 100
+  return total + asked > (is_small and bound or bound - floor(bound / 10))
+end
+
+local function check_bounds(claim, asked)
+  local t, limits = claim.t, claim.t.q.rules
+  local state, queue = t.state, t.q.state
+  local own, bound = state.queued + state.scheduled, settings_of(t.id).max_queued
+  -- About when one task will have left.
+  local wait = min(60000, max(1000, (state.estimate or queue.estimate or 0) / 1000))
+  if bound and own + claim.tasks > bound then
+    return refusal(t, 'tenant_full', wait, bound, max(0, bound - own))
+  end
+  local total = queue.queued + queue.scheduled + asked.tasks
+  if is_past_bound(limits.max_queued, total, own, claim.tasks, claim.tasks) then
+    return refusal(t, 'queue_full', wait, limits.max_queued, 0)
+  end
+  bound = limits.max_queued_bytes
+  if bound and is_past_bound(bound, queue.bytes + asked.bytes, state.bytes, claim.bytes, claim.tasks) then
+    return refusal(t, 'queue_bytes', wait, bound, 0)
+  end
+  asked.tasks, asked.bytes = asked.tasks + claim.tasks, asked.bytes + claim.bytes
+  wait = limits.target_wait and shed_wait(t, claim.importance)
+  return wait and refusal(t, 'overloaded', wait)
+end
+
+local function check_allowance(bill, is_whole)
+  for _, meter in ipairs(bill.allowance) do
+    if bill.cost > meter.capacity and (not is_whole or meter.reason == 'quota' and not bill.deferred) then
+      return refusal(bill.t, 'cost', nil, meter.capacity, bill.cost)
+    end
+  end
+  local wait, meter = allowance_wait(bill.allowance, bill.cost)
+  if meter and not bill.deferred then
+    return refusal(bill.t, meter.reason, wait, meter.limit, max(0, meter.left), meter.window)
+  end
+end
+
+-- One bill for each tenant that has a rate or a quota, across its claims.
+local function bills_for(claims)
+  local bills, by_tenant = {}, {}
+  for _, claim in ipairs(claims) do
+    local t = claim.t
+    local settings = settings_of(t.id)
+    if by_tenant[t.id] then
+      by_tenant[t.id].cost = by_tenant[t.id].cost + claim.cost
+    elseif settings.rate or settings.quota then
+      by_tenant[t.id] = { t = t, cost = claim.cost, allowance = open_allowance(t.id), deferred = is_deferring(t.id) }
+      bills[#bills + 1] = by_tenant[t.id]
+    end
+  end
+  return bills
+end
+
+local function find_refusal(claims, bills, is_whole)
+  local refused
+  for _, bill in ipairs(bills) do
+    refused = check_allowance(bill, is_whole)
+    if refused and not rules.dry_run then
+      return refused
+    end
+    bill.would_refuse = refused and refused[1]
+  end
+  local asked = {}
+  for _, claim in ipairs(claims) do
+    asked[claim.t.q] = asked[claim.t.q] or { tasks = 0, bytes = 0 }
+    refused = check_bounds(claim, asked[claim.t.q])
+    if refused then
+      return refused
+    end
+  end
+end
+
+local function pay(bills)
+  for _, bill in ipairs(bills) do
+    if bill.would_refuse then
+      count(bill.t.q, 'dry_run:' .. bill.would_refuse)
+    elseif not bill.deferred then
+      spend_allowance(bill.allowance, bill.cost)
+    end
+  end
+end

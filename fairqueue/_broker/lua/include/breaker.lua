@@ -1,0 +1,42 @@
+-- A resource's circuit breaker. Its state is part of the resource's.
+-- Closed, it counts calls over a rolling window. Open, it lets nothing start until `reopens`.
+-- Then `ramp` caps the holders: one probe, doubled by each round of successes up to the limit.
+--@include base
+
+local function breaker_cap(state)
+  if state.reopens and now < state.reopens then
+    return 0
+  end
+  return state.ramp or math.huge
+end
+
+local function trip(state, breaker)
+  state.reopens, state.ramp, state.ramp_calls, state.tally = now + breaker.cooldown, 1, 0, nil
+end
+
+local function is_failing(state, breaker, failed)
+  local window = floor(now / breaker.window)
+  local tally = state.tally or { window = window - 2 }
+  if tally.window ~= window then
+    local follows = tally.window == window - 1
+    tally = { window = window, calls = 0, errors = 0,
+      old_calls = follows and tally.calls or 0, old_errors = follows and tally.errors or 0 }
+  end
+  tally.calls, tally.errors, state.tally = tally.calls + 1, tally.errors + (failed and 1 or 0), tally
+  local weight = 1 - now % breaker.window / breaker.window
+  local calls, errors = tally.calls + tally.old_calls * weight, tally.errors + tally.old_errors * weight
+  return failed and calls >= max(2, breaker.min_calls) and errors >= calls * breaker.error_ratio
+end
+
+local function observe_call(state, breaker, failed, started, limit)
+  if state.reopens and started < state.reopens then
+    return -- It began before the circuit opened, and says nothing of the present.
+  elseif failed and state.ramp == 1 or is_failing(state, breaker, failed) then
+    trip(state, breaker)
+  elseif state.ramp and not failed then
+    state.ramp_calls = state.ramp_calls + 1
+    if state.ramp_calls >= state.ramp then
+      state.ramp, state.ramp_calls = state.ramp * 2 < min(limit, 64) and state.ramp * 2 or nil, 0
+    end
+  end
+end

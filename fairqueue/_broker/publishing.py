@@ -1,0 +1,185 @@
+"""Publishes one task, or many that are admitted whole or refused whole."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+import secrets
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from redis import RedisError, exceptions
+
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import Argument, is_out_of_memory
+from fairqueue._broker.names import escape
+from fairqueue._broker.parcels import Arrival
+from fairqueue._broker.refusals import Verdict
+from fairqueue._broker.rules import ms
+
+MAX_MESSAGE_BYTES = 16 * 2**20
+# More than this is staged in several calls, so that no script runs long.
+_CALL_TASKS, _CALL_BYTES = 100, 2**19
+
+
+@dataclass(slots=True)
+class _Sender:
+    """Numbers its publishes, so that Redis knows a repeat. One publish uses it at a time."""
+
+    name: str = field(default_factory=lambda: secrets.token_hex(8))
+    seq: int = 0
+
+
+_free_senders: list[_Sender] = []
+os.register_at_fork(after_in_child=_free_senders.clear)
+
+
+@dataclass(slots=True)
+class _Claim:
+    importance: int
+    tasks: int = 0
+    size: int = 0
+    cost: float = 0
+
+
+@dataclass
+class RunOptions:
+    """What makes a batch a fan-out."""
+
+    run_id: str
+    width: int
+    barrier: bool = False
+    deadline_ms: int = 0
+    callback: str | None = None
+
+
+class Publication:
+    """Tasks that enter the broker together. Every method may be repeated after a lost reply."""
+
+    def __init__(
+        self,
+        broker: Broker,
+        *,
+        started: bool = False,
+        whole: bool = False,
+        run: RunOptions | None = None,
+        then_of: str = "",
+    ) -> None:
+        self.total = 0
+        self._broker = broker
+        self._mode = "started" if started else "whole" if whole or run else "task"
+        self._run, self._then_of = run, then_of
+        self._claims: dict[tuple[str, str], _Claim] = {}
+        self._unsent: list[bytes] = []
+        self._unsent_size = 0
+        self._batch_id = run.run_id if run else ""
+        self._sender: _Sender | None = None
+        self._refused_early: Verdict | None = None
+
+    def add(self, arrivals: Iterable[Arrival]) -> None:
+        if len(self._unsent) >= _CALL_TASKS or self._unsent_size >= _CALL_BYTES:
+            self._stage()
+        for arrival in arrivals:
+            size = len(arrival.payload)
+            if size > MAX_MESSAGE_BYTES and self._mode != "started":
+                self._refused_early = Verdict(
+                    "message_size", arrival.queue, arrival.tenant, None, MAX_MESSAGE_BYTES, size
+                )
+            packed = arrival.pack()
+            claim = self._claims.get((arrival.queue, arrival.tenant))
+            if claim is None:
+                claim = self._claims[arrival.queue, arrival.tenant] = _Claim(arrival.importance)
+            claim.importance = min(claim.importance, arrival.importance)
+            claim.tasks += 1
+            claim.size += len(packed)
+            claim.cost += arrival.cost
+            self._unsent.append(packed)
+            self._unsent_size += len(packed)
+            self.total += 1
+
+    def commit(self, *, count_refusal: bool = True) -> Verdict | None:
+        """None if the tasks are accepted. After a refusal, commit again or `discard`."""
+        if self._batch_id:
+            self._stage()
+        verdict = self._refused_early
+        if not verdict:
+            try:
+                return self._enqueue(count_refusal)
+            except exceptions.ResponseError as error:
+                verdict = self._as_full(error)
+        if count_refusal:
+            names = escape(verdict.queue), escape(verdict.tenant)
+            self._broker.run("count_refusals", *names, verdict.reason, 1)
+        return verdict
+
+    def discard(self) -> None:
+        """Frees what was staged. It would expire by itself."""
+        if self._batch_id and self._sender is None:
+            with contextlib.suppress(RedisError, OSError):
+                self._broker.run("stage", self._batch_id, "started", 0)
+
+    def _as_full(self, error: exceptions.ResponseError) -> Verdict:
+        if not is_out_of_memory(error):
+            raise error
+        self._release_sender()
+        return Verdict("broker_full", *self.home, wait_s=1)
+
+    def _stage(self) -> None:
+        self._batch_id = self._batch_id or secrets.token_hex(12)
+        if self._unsent and not self._refused_early:
+            before = self.total - len(self._unsent)
+            try:
+                self._broker.run("stage", self._batch_id, self._mode, before, *self._unsent)
+            except exceptions.ResponseError as error:
+                self._refused_early = self._as_full(error)
+        self._unsent, self._unsent_size = [], 0
+
+    def _describe_batch(self) -> str:
+        batch: dict[str, Any] = {"id": self._batch_id, "total": self.total}
+        if run := self._run:
+            batch.update(width=run.width, barrier=run.barrier, queue=escape(self.home[0]))
+            options = {"deadline": run.deadline_ms, "callback": run.callback}
+            batch.update({key: value for key, value in options.items() if value})
+        return json.dumps(batch)
+
+    @property
+    def home(self) -> tuple[str, str]:
+        """The first task's queue and tenant."""
+        return next(iter(self._claims))
+
+    def _enqueue(self, count_refusal: bool) -> Verdict | None:
+        sender = self._sender
+        if sender is None:
+            try:
+                sender = _free_senders.pop()
+            except IndexError:
+                sender = _Sender()
+            sender.seq += 1
+            self._sender = sender
+        words: list[Argument] = [sender.name, sender.seq, self._mode, int(count_refusal)]
+        batch = self._describe_batch() if self._batch_id else b""
+        words += ms(self._broker.now()), batch, self._then_of, len(self._claims)
+        for (queue, tenant), claim in self._claims.items():
+            words += escape(queue), escape(tenant)
+            words += claim.tasks, claim.size, claim.cost, claim.importance
+        reply = self._broker.run("enqueue", *words, *self._unsent)
+        self._release_sender()
+        if isinstance(reply, list):
+            return Verdict.parse(reply)
+        if reply == 0:
+            raise exceptions.ResponseError(
+                "Redis lost part of a group while it was being sent, and none of it was accepted"
+            )
+        batch_id, self._batch_id = self._batch_id, ""
+        # The tasks are accepted, so this must not fail the caller. Workers finish what is left.
+        with contextlib.suppress(RedisError, OSError):
+            while reply == 2 and self._broker.run("advance", batch_id, "step"):
+                pass
+        return None
+
+    def _release_sender(self) -> None:
+        if self._sender:
+            _free_senders.append(self._sender)
+            self._sender = None

@@ -1,0 +1,166 @@
+"""The scripts' refusals as exceptions, and a producer's short memory of them."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import random
+import threading
+from collections import Counter
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from redis import RedisError
+
+from fairqueue import _errors as errors
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.names import escape, unescape
+
+_KINDS: dict[str, tuple[type[errors.Refused], str]] = {
+    "rate": (
+        errors.RateLimited,
+        "tenant {tenant!r} is over its rate of {limit:.14g} per {window:g}s",
+    ),
+    "quota": (errors.QuotaExceeded, "tenant {tenant!r} has spent its quota of {limit:.14g}"),
+    "tenant_full": (
+        errors.QueueFull,
+        "tenant {tenant!r} is at its bound of {limit:.0f} waiting tasks in queue {queue!r}",
+    ),
+    "queue_full": (
+        errors.QueueFull,
+        "queue {queue!r} (max_queued {limit:.0f}) has no more room for tenant {tenant!r}",
+    ),
+    "queue_bytes": (
+        errors.QueueFull,
+        "queue {queue!r} (max_queued_bytes {limit:.0f}) has no more room for tenant {tenant!r}",
+    ),
+    "overloaded": (
+        errors.Overloaded,
+        "the tasks of tenant {tenant!r} keep waiting past the target_wait of queue {queue!r}",
+    ),
+    "broker_full": (errors.Overloaded, "Redis has reached maxmemory, and takes no new work"),
+    "cost": (
+        errors.CostTooHigh,
+        "a cost of {asked:.14g} can never pass: the burst or quota of tenant {tenant!r} is "
+        "{limit:.14g}",
+    ),
+    "message_size": (
+        errors.CostTooHigh,
+        "a message of {asked:,.0f} bytes is past the limit of {limit:,.0f}; store the data "
+        "elsewhere, and pass a reference",
+    ),
+}
+_jitter = random.Random()
+os.register_at_fork(after_in_child=_jitter.seed)
+
+
+def with_jitter(wait_s: float) -> float:
+    """Callers that are given one exact hint come back as one herd."""
+    return wait_s * (1 + _jitter.random())
+
+
+class Verdict(NamedTuple):
+    """A refusal with its true wait. For "cost" and "message_size", `amount` is what was asked."""
+
+    reason: str
+    queue: str
+    tenant: str
+    wait_s: float | None = None
+    limit: float | None = None
+    amount: float | None = None
+    window_s: float | None = None
+
+    @classmethod
+    def parse(cls, reply: list[bytes]) -> Verdict:
+        wait_ms, limit, amount, window_ms = (float(word) if word else None for word in reply[3:])
+        names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
+        return cls(
+            *names, wait_ms and wait_ms / 1000, limit, amount, window_ms and window_ms / 1000
+        )
+
+    def to_error(self) -> errors.Refused:
+        kind, text = _KINDS[self.reason]
+        retry_after = None if self.wait_s is None else with_jitter(self.wait_s)
+        message = text.format(**self._asdict(), window=self.window_s, asked=self.amount)
+        return kind(
+            message if retry_after is None else f"{message}; retry in {retry_after:.1f}s",
+            reason=self.reason,
+            tenant=self.tenant,
+            retry_after=retry_after,
+            limit=self.limit,
+            remaining=None if retry_after is None else self.amount,
+            window=self.window_s,
+        )
+
+
+@dataclass
+class _No:
+    verdict: Verdict
+    cost: float
+    at: float
+    streak: int
+
+
+class RecentRefusals:
+    """Refuses a tenant that keeps hitting its rate or quota without asking Redis every time."""
+
+    # Short, so that a raised limit takes effect within a second.
+    _REMEMBER_S = 0.5
+    _STREAK = 8
+
+    def __init__(self, broker: Broker) -> None:
+        self._broker = broker
+        self._last: dict[str, _No] = {}
+        self._start_counting()
+
+    def clear(self) -> None:
+        self._last = {}
+
+    def _start_counting(self) -> None:
+        self._pid = os.getpid()
+        self._uncounted: Counter[tuple[str, str, str]] = Counter()
+        self._lock = threading.Lock()
+
+    def note(self, tenant: str, cost: float, verdict: Verdict | None) -> None:
+        last = self._last.pop(tenant, None)
+        if verdict and verdict.reason in ("rate", "quota"):
+            if len(self._last) >= 1000:
+                self._last = {}
+            self._last[tenant] = _No(
+                verdict, cost, self._broker.now(), last.streak + 1 if last else 1
+            )
+
+    def recall(self, queue: str, tenant: str, cost: float) -> Verdict | None:
+        last = self._last.get(tenant)
+        if not last or last.streak < self._STREAK or cost != last.cost:
+            return None
+        passed_s, wait_s = self._broker.now() - last.at, last.verdict.wait_s or 0
+        if not 0 <= passed_s < min(wait_s, self._REMEMBER_S):
+            return None
+        verdict = last.verdict._replace(queue=queue, wait_s=wait_s - passed_s)
+        self._count_later(verdict)
+        return verdict
+
+    def _count_later(self, verdict: Verdict) -> None:
+        """Adds a refusal that Redis has not counted to its counters, soon and in bulk."""
+        if self._pid != os.getpid():
+            self._start_counting()
+        with self._lock:
+            if not self._uncounted:
+                # Not a daemon, so that a short-lived producer's counts arrive too.
+                timer = threading.Timer(self._REMEMBER_S / 2, self.flush)
+                timer.daemon = False
+                timer.start()
+            self._uncounted[verdict.queue, verdict.tenant, verdict.reason] += 1
+
+    def flush(self) -> None:
+        with self._lock:
+            counts, self._uncounted = list(self._uncounted.items()), Counter()
+        for start in range(0, len(counts), 100):
+            words = [
+                word
+                for (queue, tenant, reason), count in counts[start : start + 100]
+                for word in (escape(queue), escape(tenant), reason, str(count))
+            ]
+            with contextlib.suppress(RedisError, OSError):
+                self._broker.run("count_refusals", *words)

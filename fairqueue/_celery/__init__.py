@@ -1,0 +1,1 @@
+"""fairqueue inside Celery: task options, sending, canvas, fan-out and the worker."""

@@ -1,0 +1,64 @@
+"""What a task's own process does once Celery has stored its state."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any
+
+from celery import signals, states
+from kombu.exceptions import EncodeError
+from redis import RedisError
+
+from fairqueue._broker import gates, runs
+from fairqueue._celery import canvas, lineage
+from fairqueue._celery.fan_out import describe
+from fairqueue._celery.options import TaskCatalogue
+from fairqueue._celery.retry_budget import limit_retries
+from fairqueue._celery.sending import HELD_RETRY
+from fairqueue._transport.outbox import Outbox
+
+
+def _result_of(app: Any, state: str, value: object) -> bytes:
+    if state == states.SUCCESS:
+        try:
+            encoded = app.backend.encode(value)
+            return b"o%b" % (encoded.encode() if isinstance(encoded, str) else encoded)
+        except EncodeError as error:
+            value = error
+    return b"f" + describe(value).encode(errors="replace")
+
+
+class AfterTask:
+    def __init__(self, outbox: Outbox, catalogue: TaskCatalogue) -> None:
+        self._outbox, self._catalogue = outbox, catalogue
+        self._budgeted: set[str] = set()
+
+    def prepare(self, **_: object) -> None:
+        """Checks every task's options, and hooks what runs them. Children inherit this."""
+        app = self._outbox.app
+        canvas.hook_backend(app.backend)
+        for task in app.tasks.values():
+            canvas.hook_backend(task.backend)
+            ratio = self._catalogue.options(task).retry_budget
+            if ratio is not None and task.name not in self._budgeted:
+                self._budgeted.add(task.name)
+                limit_retries(self._outbox.broker, task, ratio)
+        signals.task_postrun.connect(
+            self._on_postrun, weak=False, dispatch_uid=f"fairqueue-{id(self)}"
+        )
+
+    def _on_postrun(self, task: Any, state: str, retval: object, **_: object) -> None:
+        outbox, request = self._outbox, task.request
+        if task.app is not outbox.app or request.is_eager:
+            return
+        if held := vars(request).pop(HELD_RETRY, None):
+            held.commit()
+        item = lineage.terms_of(request).get("item")
+        if item and (
+            state == states.FAILURE or (state == states.SUCCESS and request.id == item["id"])
+        ):
+            result = _result_of(outbox.app, state, retval)
+            outbox.with_retries(lambda: runs.settle(outbox.broker, item["place"], result))
+        if state == states.SUCCESS and task.name in self._budgeted:
+            with contextlib.suppress(RedisError, OSError):
+                gates.count_success(outbox.broker, task.name)

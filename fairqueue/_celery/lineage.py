@@ -1,0 +1,66 @@
+"""Why a task is being sent, and by which task: Celery itself does not say.
+
+A chain's next link, an errback, a chord's body and a replacement look like any other call by the
+time they reach `send_task`. So the places where Celery starts them leave a note here.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from fairqueue import _private
+from fairqueue._transport.envelope import TERMS
+
+Kind = Literal["new", "link", "errback", "body", "replacement", "retry"]
+NO_RESULT = object()
+CHORD_UNLOCK = "celery.chord_unlock"
+
+
+class Parent(NamedTuple):
+    task_id: str | None
+    name: str | None
+    terms: dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    kind: Kind = "new"
+    # Set where no task is running: in a worker's main process, or for a task that never ran.
+    parent: Parent | None = None
+    # What the previous task returned, which Celery puts first among the arguments.
+    result: object = NO_RESULT
+    # Given to a whole canvas. The tenant then follows every later step.
+    tenant: object = None
+    deadline: object = None
+    item: dict[str, Any] | None = None
+
+
+NEW = Origin()
+origin: ContextVar[Origin] = ContextVar("fairqueue_origin", default=NEW)
+
+
+@contextlib.contextmanager
+def noting(**changes: Any) -> Iterator[None]:
+    token = origin.set(replace(origin.get(), **changes))
+    try:
+        yield
+    finally:
+        origin.reset(token)
+
+
+def terms_of(request: Any) -> dict[str, Any]:
+    return (getattr(request, "properties", None) or {}).get(TERMS) or {}
+
+
+def find_parent() -> Parent | None:
+    parent = None
+    # A task that was applied in place has no terms, and takes those of the task around it.
+    for task, request in _private.running_requests():
+        parent = (parent or Parent(request.id, task.name, {}))._replace(terms=terms_of(request))
+        if parent.terms:
+            break
+    return parent or origin.get().parent

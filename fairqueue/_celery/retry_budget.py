@@ -1,0 +1,42 @@
+"""`retry_budget`: retries are allowed up to a share of the task's recent successes."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any
+
+from redis import RedisError
+
+from fairqueue._broker import gates
+from fairqueue._broker.broker import Broker
+
+logger = logging.getLogger("fairqueue")
+
+
+def limit_retries(broker: Broker, task: Any, ratio: float) -> None:
+    retry = task.retry
+
+    def budgeted(
+        args: Any = None, kwargs: Any = None, exc: Any = None, *rest: Any, **options: Any
+    ) -> Any:
+        request = task.request
+        most = options.get("max_retries", task.max_retries)
+        is_real = not (request.called_directly or request.is_eager)
+        if (
+            is_real
+            and (most is None or request.retries < most)
+            and not _may_retry(broker, task, ratio)
+        ):
+            message = f"{task.name}[{request.id}] is not retried: its retry_budget is spent"
+            logger.warning("%s", message)
+            raise exc or task.MaxRetriesExceededError(message)
+        return retry(args, kwargs, exc, *rest, **options)
+
+    task.retry = budgeted
+
+
+def _may_retry(broker: Broker, task: Any, ratio: float) -> bool:
+    try:
+        return gates.spend_retry(broker, task.name, ratio)
+    except (RedisError, OSError):
+        return True  # Publishing the retry meets the same outage, and reports it as Celery does.

@@ -1,0 +1,1 @@
+"""Limiters and resource slots for any code, and the governor of adaptive limits."""

@@ -1,0 +1,67 @@
+"""Pydantic's errors, reworded to name the key and what would be right."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, get_args
+
+from pydantic import BaseModel, ValidationError
+
+
+def did_you_mean(name: str, known: Iterable[str], noun: str) -> str:
+    names = list(known)
+    if close := difflib.get_close_matches(name.lower().replace("-", "_"), names, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"the {noun} are: {', '.join(names)}" if names else f"there are no {noun}"
+
+
+def _models_in(annotation: Any) -> Iterator[type[BaseModel]]:
+    if get_args(annotation):
+        for part in get_args(annotation):
+            yield from _models_in(part)
+    elif isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        yield annotation
+
+
+def _tables(model: type[BaseModel], path: str = "") -> Iterator[tuple[str, type[BaseModel]]]:
+    yield path, model
+    for name, field in model.model_fields.items():
+        named = ".NAME" if field.default_factory else ""
+        for inner in _models_in(field.annotation):
+            yield from _tables(inner, f"{path}.{name}{named}".lstrip("."))
+
+
+def _unknown_key(root: type[BaseModel], location: Sequence[str]) -> str:
+    *table, key = location
+    tables = dict(_tables(root))
+    if len(table) > 1 and f"{table[0]}.NAME" in tables:
+        table[1] = "NAME"
+    homes = [path for path, model in tables.items() if key in model.model_fields]
+    if homes:
+        places = (f"under [{path}]" if path else "at the top, before any table" for path in homes)
+        return f"this key belongs {' or '.join(places)}"
+    return f"unknown key; {did_you_mean(key, tables['.'.join(table)].model_fields, 'keys here')}"
+
+
+def explain(error: ValidationError, root: type[BaseModel]) -> str:
+    lines = {}
+    for detail in error.errors():
+        # A union adds the name of each of its members to the location.
+        location = [str(part) for part in detail["loc"] if part not in ("bool", "BreakerPolicy")]
+        kind, given = detail["type"], detail["input"]
+        if kind == "extra_forbidden":
+            problem = _unknown_key(root, location)
+        elif kind == "value_error":
+            problem = str(detail["ctx"]["error"])
+        elif kind == "literal_error":
+            problem = f"{given!r} is not a choice; write {detail['ctx']['expected']}"
+        elif kind.startswith("bool"):
+            problem = f"{given!r} is not a switch; write true or false"
+        elif kind in ("model_type", "dict_type"):
+            problem = f"{given!r} is not a table; write [{'.'.join(location)}] and its keys below"
+        else:
+            problem = f"{given!r}: {detail['msg'].lower()}"
+        key = ".".join(location)
+        lines[key] = f"{key}: {problem}" if key else problem
+    return "\n".join(lines.values())

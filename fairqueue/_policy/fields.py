@@ -1,0 +1,77 @@
+"""The types of the policy's values: how each is parsed, bounded, written and described."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, PlainSerializer, PlainValidator, WithJsonSchema
+
+from fairqueue._policy import units
+
+Unlimited = Literal["unlimited"]
+UNLIMITED: Unlimited = "unlimited"
+# The scheduler divides microseconds by the weight, and keeps whole numbers.
+MIN_WEIGHT, MAX_WEIGHT = 0.001, 10_000
+
+_NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})
+_TEXT = WithJsonSchema({"type": "string"})
+_AS_IS = PlainSerializer(lambda value: value)
+
+
+def _word(value: object) -> object:
+    return value.strip().lower().replace("-", "_") if isinstance(value, str) else value
+
+
+def _or_unlimited(parse: Callable[[object], Any]) -> PlainValidator:
+    return PlainValidator(lambda value: UNLIMITED if _word(value) == UNLIMITED else parse(value))
+
+
+def _between(
+    parse: Callable[[object], float], least: float, most: float = units.MAX_AMOUNT, unit: str = ""
+) -> Callable[[object], float]:
+    def check(value: object) -> float:
+        number = parse(value)
+        if number < least:
+            raise ValueError(f"{value!r} is too small; the least is {least:g}{unit}")
+        if number > most:
+            raise ValueError(f"{value!r} is too large; the most is {most:g}{unit}")
+        return number
+
+    return check
+
+
+def _whole(value: object) -> int:
+    number = units.parse_number(value)
+    if number != int(number):
+        raise ValueError(f"{value!r} is not a whole number")
+    return int(number)
+
+
+_count = _between(_whole, 1)
+_bound = _between(_whole, 0)
+
+Choice = BeforeValidator(_word)
+Count = Annotated[int, PlainValidator(_count), _NUMBER_OR_TEXT]
+CountOrUnlimited = Annotated[int | Unlimited, _or_unlimited(_count), _AS_IS, _NUMBER_OR_TEXT]
+Bound = Annotated[int, PlainValidator(_bound), _NUMBER_OR_TEXT]
+BoundOrUnlimited = Annotated[int | Unlimited, _or_unlimited(_bound), _AS_IS, _NUMBER_OR_TEXT]
+Size = Annotated[float, PlainValidator(_between(units.parse_size, 1)), _NUMBER_OR_TEXT]
+Amount = Annotated[float, PlainValidator(_between(units.parse_number, 0.001)), _NUMBER_OR_TEXT]
+Ratio = Annotated[float, PlainValidator(_between(units.parse_number, 0.01, 1)), _NUMBER_OR_TEXT]
+Weight = Annotated[
+    float, PlainValidator(_between(units.parse_number, MIN_WEIGHT, MAX_WEIGHT)), _NUMBER_OR_TEXT
+]
+Seconds = Annotated[
+    float, PlainValidator(_between(units.parse_duration, 0.001, unit="s")), _NUMBER_OR_TEXT
+]
+LeaseSeconds = Annotated[
+    float, PlainValidator(_between(units.parse_duration, 0.5, 86400, "s")), _NUMBER_OR_TEXT
+]
+RateText = Annotated[units.Rate, PlainValidator(units.parse_rate), PlainSerializer(str), _TEXT]
+RateOrUnlimited = Annotated[
+    units.Rate | Unlimited, _or_unlimited(units.parse_rate), PlainSerializer(str), _TEXT
+]
+QuotaOrUnlimited = Annotated[
+    units.Quota | Unlimited, _or_unlimited(units.parse_quota), PlainSerializer(str), _TEXT
+]

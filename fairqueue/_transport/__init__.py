@@ -1,0 +1,1 @@
+"""The kombu adapter: the channel, the stored form of a message, and the way to Redis."""

@@ -1,0 +1,137 @@
+"""kombu's Redis transport, with task queues kept in the fair broker.
+
+The transport is chosen for the whole process, so it acts as kombu's own on any connection that
+does not carry an app's marker.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from kombu.transport import redis as stock
+from redis import exceptions
+
+from fairqueue import _private
+from fairqueue._broker import admin
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import is_out_of_memory
+from fairqueue._transport.envelope import TERMS, Message
+from fairqueue._transport.outbox import Sending, sending
+
+MARKER = "fairqueue"
+SCHEMES = ("redis", "rediss", "sentinel")
+_brokers: dict[str, Broker] = {}
+
+
+def register(broker: Broker) -> str:
+    """Installs the transport, and returns the marker that leads connections to this broker."""
+    paths = dict.fromkeys(SCHEMES, f"{__name__}:Transport")
+    _private.alias_transports(paths | {"sentinel": f"{__name__}:SentinelTransport"})
+    marker = str(len(_brokers))
+    _brokers[marker] = broker
+    return marker
+
+
+class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
+    # Set on a worker's task channel, whose enabled queues are then left to the worker's puller.
+    on_consume: Callable[[], None] | None = None
+    _stock_queues: list[str] | None = None
+
+    def __init__(self, transport: Any, **options: Any) -> None:
+        self._broker = _brokers.get(transport.client.transport_options.get(MARKER))
+        super().__init__(transport, **options)
+
+    @property
+    def supports_batch_publish(self) -> bool:
+        return not self._broker and super().supports_batch_publish
+
+    @property
+    def active_queues(self) -> Any:
+        """The queues that kombu reads as stock lists."""
+        if not (self.on_consume and self._broker):
+            return super().active_queues
+        policy = self._broker.policy()
+        queues = [name for name in self.consumed_queues() if not policy._queue(name).enabled]
+        if queues != self._stock_queues:
+            self._stock_queues = queues
+            self.stock_queues_changed()
+        return queues
+
+    def basic_consume(self, queue: str, *arguments: Any, **options: Any) -> Any:
+        tag = super().basic_consume(queue, *arguments, **options)
+        if self.on_consume:
+            self.on_consume()
+        return tag
+
+    def basic_publish(
+        self, message: Message, exchange: str, routing_key: str, **options: Any
+    ) -> Any:
+        current = sending.get() if self._broker else None
+        if current and current.ticket.is_for(message):
+            queues = self.routed_queues(exchange, routing_key)
+            if queues is not None:
+                return self._publish_task(current, message, queues, exchange, routing_key)
+            message["properties"][TERMS] = current.ticket.stock_terms()
+        if current and current.bundle:
+            return current.bundle.afterwards.append(
+                lambda channel: stock.Channel.basic_publish(
+                    self if self.connection else channel, message, exchange, routing_key
+                )
+            )
+        return super().basic_publish(message, exchange, routing_key, **options)
+
+    def _publish_task(
+        self, current: Sending, message: Message, queues: list[str], exchange: str, key: str
+    ) -> None:
+        broker, ticket = current.outbox.broker, current.ticket
+        policy, priority = broker.policy(), self.priority_step(message)
+        message["properties"]["delivery_info"].update(exchange=exchange, routing_key=key)
+        fair = [queue for queue in queues if policy._queue(queue).enabled]
+        if fair:
+            current.put([ticket.arrival(message, queue, priority, broker.now()) for queue in fair])
+        for queue in queues if len(fair) < len(queues) else ():
+            if queue in fair:
+                continue
+            if "item" in ticket.carried and not ticket.started:
+                raise ValueError(f"a fan-out cannot use queue {queue!r}, which has enabled = false")
+            message["properties"][TERMS] = ticket.stock_terms()
+
+            def send(channel: FairChannel, queue: str = queue) -> None:
+                channel.put_stock(queue, message, exchange, key)
+
+            if current.bundle:
+                current.bundle.afterwards.append(send)
+            else:
+                send(self)
+
+    def fair_size(self, queue: str) -> int:
+        return admin.count_waiting(self._broker, queue) if self._broker else 0
+
+    def fair_purge(self, queue: str) -> int:
+        return admin.purge(self._broker, queue) if self._broker else 0
+
+    def despite_full(self, attempt: Callable[[], Any], *commands: tuple[str, ...]) -> Any:
+        try:
+            return attempt()
+        except exceptions.ResponseError as error:
+            if not (self._broker and is_out_of_memory(error)):
+                raise
+        prefix = self._broker.keys.global_prefix
+        replies = [
+            (verb, self._broker.run("despite_full", verb, prefix + key, *rest))
+            for verb, key, *rest in commands
+        ]
+        return sum(reply for verb, reply in replies if verb == "LLEN")
+
+
+class FairSentinelChannel(FairChannel, stock.SentinelChannel):  # type: ignore[misc]
+    pass
+
+
+class Transport(stock.Transport):  # type: ignore[misc]
+    Channel = FairChannel
+
+
+class SentinelTransport(stock.SentinelTransport):  # type: ignore[misc]
+    Channel = FairSentinelChannel
