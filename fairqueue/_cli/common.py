@@ -1,0 +1,134 @@
+"""What every command shares: finding the app, and turning errors into one clear message."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import re
+import traceback
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import click
+from celery import Celery
+from celery.app.utils import find_app
+from kombu.exceptions import OperationalError
+from redis import exceptions
+
+from fairqueue._app import FairQueue, attached
+from fairqueue._broker.client import UNREACHABLE
+from fairqueue._errors import LayoutError, PolicyError
+from fairqueue.monitoring._words import printable, without_passwords
+
+_NAME_THE_APP = "Name it as you do for Celery, before the command: fairqueue -A tasks status"
+_INSTALLED = re.compile(r"site-packages|dist-packages|^<")
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+
+
+class Failure(click.ClickException):
+    def __init__(self, message: str) -> None:
+        super().__init__("\n".join(map(printable, without_passwords(message).split("\n"))))
+
+
+def _import_failure(name: str, error: Exception) -> Failure:
+    module = name.partition(":")[0]
+    if isinstance(error, ModuleNotFoundError) and f"{module}.".startswith(f"{error.name}."):
+        if module.endswith(".py") or "/" in module:
+            dotted = module.removesuffix(".py").removeprefix("./").replace("/", ".")
+            return Failure(f"-A takes a module's name, not a file's: try -A {dotted}")
+        return Failure(
+            f"There is no module {error.name!r} in {Path.cwd()} or on Python's path. "
+            "Run this where you run `celery`, with the same -A."
+        )
+    frames = traceback.extract_tb(error.__traceback__)
+    imported = [frame for frame in frames if frame.name == "<module>"]
+    if not imported and isinstance(error, AttributeError | ValueError | TypeError):
+        return Failure(f"-A {name} names no Celery app ({error}). Give it as MODULE:ATTRIBUTE.")
+    own = [frame for frame in imported if not _INSTALLED.search(frame.filename)]
+    where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    return Failure(f"Importing {module} failed{where}. {type(error).__name__}: {error}")
+
+
+class Session:
+    """One run of the command."""
+
+    def __init__(self) -> None:
+        self.app_name: str | None = None
+
+    @cached_property
+    def fq(self) -> FairQueue:
+        if not self.app_name:
+            raise Failure(f"This command needs the Celery app. {_NAME_THE_APP}, or set CELERY_APP.")
+        try:
+            app = find_app(self.app_name)
+            if isinstance(app, FairQueue):
+                return app
+            if isinstance(app, Celery):
+                # Configuration is lazy, and an app may attach its FairQueue once it is loaded.
+                app.conf.get("broker_url")
+        except PolicyError:
+            raise
+        except Exception as error:
+            raise _import_failure(self.app_name, error) from None
+        if not isinstance(app, Celery):
+            raise Failure(
+                f"-A {self.app_name} is a {type(app).__name__}, not a Celery app. "
+                "Give the Celery app as MODULE:ATTRIBUTE."
+            )
+        if not (fq := attached(app)):
+            raise Failure(
+                f"The Celery app in {self.app_name} has no FairQueue. Where the app is made, add\n"
+                "    from fairqueue import FairQueue\n"
+                "    fq = FairQueue(app)"
+            )
+        return fq
+
+    @contextlib.contextmanager
+    def explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except click.NoSuchOption as error:
+            if error.option_name not in ("-A", "--app"):
+                raise
+            raise click.UsageError(f"-A is in the wrong place. {_NAME_THE_APP}") from None
+        except (PolicyError, LayoutError) as error:
+            raise Failure(str(error)) from None
+        except (exceptions.RedisError, OperationalError) as error:
+            raise Failure(self.describe(error)) from None
+
+    def describe(self, error: Exception) -> str:
+        """What went wrong with Redis, and what to do."""
+        where = f"Redis at {self.fq._server.describe()}" if "fq" in vars(self) else "Redis"
+        said = str(error).rstrip(".")
+        if isinstance(error, exceptions.AuthenticationError):
+            return f"{where} refused the login: {said}. Check the user and password in broker_url."
+        if isinstance(error, (*UNREACHABLE, OperationalError)):
+            return f"Cannot reach {where}: {said}. Start it, or correct the app's broker_url."
+        return f"{where} answered with an error: {said}."
+
+
+def session() -> Session:
+    return click.get_current_context().ensure_object(Session)
+
+
+def fair_queue() -> FairQueue:
+    """The FairQueue of the app that -A names."""
+    fq = session().fq
+    try:
+        fq._server.describe()
+    except PolicyError:
+        raise
+    except ValueError:
+        # The parser's own message quotes the part that it could not read, which may be a password.
+        raise Failure(
+            "The app's broker_url is not a valid URL. Percent-encode any / ? # or @ in its password."
+        ) from None
+    return fq
+
+
+def print_json(value: Any) -> None:
+    # ASCII only, so no name can carry a terminal escape.
+    click.echo(json.dumps(value))
