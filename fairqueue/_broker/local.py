@@ -18,6 +18,7 @@ import redis
 from fairqueue._broker.names import Keys
 
 _SERVE_EMBEDDED = (
+    "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
     "import socket, sys, fakeredis\n"
     "class Server(fakeredis.TcpFakeServer):\n"
     "    request_queue_size = 128\n"
@@ -64,12 +65,18 @@ class LocalServer:
 
     def start(self) -> None:
         self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        try:
+            self._wait_until_listening()
+        except BaseException:
+            self.kill()
+            raise
+
+    def _wait_until_listening(self) -> None:
         gives_up_at = time.monotonic() + 30
         while self.process.poll() is None and time.monotonic() < gives_up_at:
             with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
                 return
             time.sleep(0.005)
-        self.kill()
         raise NoLocalServerError(f"{self._command[0]} did not start on port {self.port}")
 
     def kill(self) -> None:
