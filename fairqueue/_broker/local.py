@@ -52,7 +52,7 @@ class LocalServer:
     """A server process on loopback: `program` if there is one, and else fakeredis."""
 
     def __init__(self, program: str | None, directory: str, options: Sequence[str] = ()) -> None:
-        self.port = free_port()
+        self.port, self._directory = free_port(), directory
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.is_embedded = program is None
         if program:
@@ -64,7 +64,9 @@ class LocalServer:
         self.start()
 
     def start(self) -> None:
-        self.process = subprocess.Popen(self._command, stdout=subprocess.DEVNULL)
+        self.process = subprocess.Popen(
+            self._command, stdout=subprocess.DEVNULL, cwd=self._directory
+        )
         try:
             self._wait_until_listening()
         except BaseException:

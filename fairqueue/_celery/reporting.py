@@ -15,8 +15,9 @@ from kombu.exceptions import DecodeError, OperationalError
 from kombu.serialization import prepare_accept_content
 from redis import RedisError
 
-from fairqueue._broker import leasing
+from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import is_out_of_memory
 from fairqueue._broker.parcels import Parcel
 from fairqueue._celery import lineage
 from fairqueue._celery.fan_out import send_callback
@@ -24,19 +25,17 @@ from fairqueue._transport import envelope
 from fairqueue._transport.tickets import decode_body
 
 logger = logging.getLogger("fairqueue")
-# A report that meets one of these is made again later. Any other error would only repeat.
-_OUTAGES = (RedisError, OSError, OperationalError)
-_RETRY = "fairqueue dead show"
+_SHOW = "fairqueue dead show"
 
 
 def _error_for(kind: str, parcel: Parcel) -> Exception:
     if kind in ("expired", "revoked"):
         return TaskRevokedError(kind)  # type: ignore[no-any-return]
     if kind == "undecodable":
-        return DecodeError(f"The message cannot be decoded; see `{_RETRY} {parcel.task_id}`")  # type: ignore[no-any-return]
+        return DecodeError(f"The message cannot be decoded; see `{_SHOW} {parcel.task_id}`")  # type: ignore[no-any-return]
     text = "Its worker stopped renewing the lease, and it has no acks_late, so it is not run again"
     if kind == "dead":
-        text = f"Its worker was lost {parcel.tries} times; see `{_RETRY} {parcel.task_id}`"
+        text = f"Its worker was lost {parcel.tries} times; see `{_SHOW} {parcel.task_id}`"
     return WorkerLostError(text)  # type: ignore[no-any-return]
 
 
@@ -92,11 +91,18 @@ class Reporter:
             for kind, text in reports:
                 try:
                     self._report(kind, text)
-                except _OUTAGES:
-                    raise
-                except Exception:
-                    logger.exception("Could not report a task of queue %r as %s", queue, kind)
+                except Exception as error:
+                    if self._will_pass(error, queue):
+                        raise
+                    logger.exception("Could not report as %s: %r", kind, text[:300])
             settled, made = claim, made + len(reports)
+
+    def _will_pass(self, error: Exception, queue: str) -> bool:
+        """Whether to make the report again later. Any other error would only repeat."""
+        if is_out_of_memory(error):
+            # With nothing left to drain, it is the reports that keep Redis full.
+            return admin.count_waiting(self._broker, queue) > 0
+        return isinstance(error, RedisError | OSError | OperationalError)
 
     def _report(self, kind: str, text: bytes) -> None:
         if kind == "then":

@@ -6,6 +6,7 @@ does not carry an app's marker.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,16 @@ def register(broker: Broker) -> str:
     return marker
 
 
+class _QoS(stock.QoS):  # type: ignore[misc]
+    """It sees only messages from stock lists: a leased task never enters kombu's `unacked`."""
+
+    def restore_visible(self, *arguments: Any, **options: Any) -> None:
+        # It begins by taking a lock, which a full Redis refuses.
+        self.channel.despite_full(functools.partial(super().restore_visible, *arguments, **options))
+
+
 class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
+    QoS = _QoS
     # Set on a worker's task channel, whose enabled queues are then left to the worker's puller.
     on_consume: Callable[[], None] | None = None
     _stock_queues: list[str] | None = None
@@ -69,6 +79,8 @@ class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
     ) -> Any:
         current = sending.get() if self._broker else None
         if current and current.ticket.is_for(message):
+            if exchange and exchange not in self.state.exchanges:
+                self._learn_exchange(current.outbox.app, exchange)
             queues = self.routed_queues(exchange, routing_key)
             if queues is not None:
                 return self._publish_task(current, message, queues, exchange, routing_key)
@@ -80,6 +92,13 @@ class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
                 )
             )
         return super().basic_publish(message, exchange, routing_key, **options)
+
+    def _learn_exchange(self, app: Any, name: str) -> None:
+        """Celery does not declare a broadcast's exchange, so kombu would take it as direct."""
+        for queue in list(app.amqp.queues.values()):
+            if queue.exchange.name == name:
+                queue.exchange.declare(channel=self)
+                return
 
     def _publish_task(
         self, current: Sending, message: Message, queues: list[str], exchange: str, key: str

@@ -48,7 +48,7 @@ class _Worker:
         self.puller.resume(channel)
         if self._chores:
             return
-        self._check_server()
+        self._warn_of_eviction()
         self._chores["reports"] = Chore("reports", self._reports.step)
         self._chores["intake"] = Chore(
             "intake", Intake(self.broker, self.puller, self._adoption).step
@@ -74,11 +74,7 @@ class _Worker:
             with contextlib.suppress(RedisError, OSError):
                 leasing.sign_off(self.broker, self._heartbeat.card)
 
-    def _check_server(self) -> None:
-        try:
-            self.broker.read()
-        except LayoutError as error:
-            raise SystemExit(f"fairqueue: {error}") from None
+    def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.
             policy = leasing.eviction_policy(self.broker)
             if policy and policy != "noeviction":
@@ -166,7 +162,9 @@ def add_to_workers(outbox: Outbox, catalogue: TaskCatalogue, adoption: Adoption)
             super().__init__(consumer, **options)
             try:
                 after_task.prepare()
-            except PolicyError as error:
+                with contextlib.suppress(RedisError, OSError):  # Celery waits for Redis itself.
+                    broker.read()
+            except (PolicyError, LayoutError) as error:
                 raise SystemExit(f"fairqueue: {error}") from None
             consumer.fairqueue = _Worker(consumer, broker, catalogue, adoption)
 

@@ -1,0 +1,171 @@
+"""Runs many tenants' tasks through seeded faults, and checks that none is lost.
+
+Workers and their children are killed and frozen, connections are cut, and Redis is killed.
+"""
+
+import argparse
+import contextlib
+import io
+import random
+import signal
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+
+import psutil
+import redis
+from kombu.exceptions import OperationalError
+
+from fairqueue._broker import admin
+from fairqueue._broker.local import local_server
+from tests.support.fleet import Fleet, assert_balanced
+from tests.support.servers import PROGRAM
+from tests.support.waiting import wait_for
+
+LEASE_S, WORKERS, TENANTS = 2, 3, 50
+# What may stay in Redis: state for each queue or process, results, and Celery's own bindings.
+LASTING = (
+    "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:queues", "{fq}:workers", "{fq}:dead",
+    "{fq}:rules:", "{fq}:sender:", "{fq}:q:celery:counts", "{fq}:q:celery:wake",
+    "{fq}:q:celery:served:", "{fq}:q:celery:busy:",
+)  # fmt: skip
+
+
+class Chaos:
+    def __init__(self, fleet, server, seed):
+        self.fleet, self.server, self.random = fleet, server, random.Random(seed)
+        self.workers = fleet.workers(WORKERS)
+        self.faults = Counter()
+
+    def _replace(self, worker):
+        self.workers[self.workers.index(worker)] = self.fleet.worker(wait=False)
+
+    def kill_worker(self, worker):
+        worker.kill()
+        self._replace(worker)
+
+    def restart_worker(self, worker):
+        worker.popen.terminate()
+        self._replace(worker)
+
+    def kill_child(self, worker):
+        with contextlib.suppress(psutil.Error, IndexError):
+            self.random.choice(psutil.Process(worker.popen.pid).children()).kill()
+
+    def freeze_worker(self, worker):
+        worker.signal_all(signal.SIGSTOP)
+        time.sleep(LEASE_S * self.random.uniform(0.5, 2))
+        worker.signal_all(signal.SIGCONT)
+
+    def cut_connections(self, worker):
+        with contextlib.suppress(redis.RedisError):
+            for kind in ("normal", "pubsub"):
+                self.fleet.redis.client_kill_filter(_type=kind)
+
+    def kill_redis(self, worker):
+        self.server.kill()
+        time.sleep(LEASE_S * self.random.uniform(0, 1.5))
+        self.server.start()
+
+    def run_until(self, is_over):
+        """Every kind of fault once, in a seeded order, and again until the work is done."""
+        kinds = [self.kill_worker, self.restart_worker, self.kill_child, self.kill_child]
+        kinds += [self.freeze_worker, self.cut_connections, self.kill_redis]
+        while not (self.faults and is_over()):
+            for fault in self.random.sample(kinds, len(kinds)):
+                time.sleep(self.random.uniform(0.5, 2))
+                fault(self.random.choice(self.workers))
+                self.faults[fault.__name__] += 1
+                for worker in self.workers:
+                    if worker.popen.poll() is not None:
+                        self.faults["worker_exited_by_itself"] += 1
+                        self.kill_worker(worker)
+
+
+def produce(tasks, count, seed, accepted, unsure):
+    choices = random.Random(seed)
+    while len(accepted) < count:
+        arguments = (f"tenant{choices.randrange(TENANTS)}", choices.choice([0, 0.01, 0.02, 0.1]))
+        countdown = choices.choice([None] * 9 + [1])
+        task_id = f"task{len(accepted) + len(unsure)}"
+        try:
+            tasks.work.apply_async(arguments, countdown=countdown, task_id=task_id)
+            accepted.append(task_id)
+        except OperationalError:
+            unsure.append(task_id)
+
+
+def run(fleet, server, count, seed):
+    late = {"task_acks_late": True, "task_reject_on_worker_lost": True}
+    tasks = fleet.setup({"lease": LEASE_S}, **late)
+    chaos, accepted, unsure = Chaos(fleet, server, seed), [], []
+    producer = threading.Thread(
+        target=produce, args=(tasks, count, seed, accepted, unsure), daemon=True
+    )
+    producer.start()
+    gives_up_at = time.monotonic() + 60 + count / 20
+
+    def is_over():
+        with contextlib.suppress(redis.RedisError):
+            assert_balanced(fleet.queue())
+        return len(fleet.record("end")) > count * 0.9 or time.monotonic() > gives_up_at
+
+    chaos.run_until(is_over)
+    producer.join(120)
+    wait_for(lambda: is_reachable(fleet))
+    totals = fleet.drained(timeout=120 + count / 100).totals
+    ended = Counter(row["id"] for row in fleet.record("end"))
+    dead = {task.parcel.task_id for task in admin.list_dead(fleet.fq._broker)}
+    missing = [task_id for task_id in accepted if task_id not in ended and task_id not in dead]
+
+    def leftovers():
+        keys = (key.decode() for key in fleet.redis.scan_iter(count=10_000))
+        return [key for key in keys if key != "{fq}:q:celery" and not key.startswith(LASTING)]
+
+    with contextlib.suppress(AssertionError):
+        wait_for(lambda: not leftovers(), 20)
+    report = [
+        "faults: " + ", ".join(f"{name} {n}" for name, n in sorted(chaos.faults.items())),
+        f"accepted {len(accepted)}; publishes that failed while Redis was down {len(unsure)}",
+        f"ran to the end {len(ended)}, dead {len(dead)}, missing {len(missing)} {missing[:5]}",
+        f"redelivered {totals.redelivered}, duplicate runs {ended.total() - len(ended)}",
+        f"the account balances: {totals.accepted} accepted, finished {totals.finished}",
+        f"keys left over: {leftovers()}",
+    ]
+    is_counted_right = count == len(accepted) <= totals.accepted <= count + len(unsure)
+    return is_counted_right and not missing and not leftovers(), report
+
+
+def is_reachable(fleet):
+    with contextlib.suppress(redis.RedisError):
+        return fleet.redis.ping()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--tasks", type=int, default=20_000)
+    parser.add_argument("--seed", type=int, default=1)
+    options = parser.parse_args()
+    if not PROGRAM:
+        sys.exit("The chaos run needs redis-server on the PATH")
+    durable, logs = ["--appendonly", "yes", "--appendfsync", "always"], io.StringIO()
+    passed, report = False, []
+    try:
+        with (
+            contextlib.redirect_stdout(logs),
+            tempfile.TemporaryDirectory() as folder,
+            local_server(durable, program=PROGRAM) as server,
+            Fleet(server.url, folder) as fleet,
+        ):
+            passed, report = run(fleet, server, options.tasks, options.seed)
+    finally:
+        if not passed:
+            print(logs.getvalue())
+        print(*report, f"chaos, seed {options.seed}: {'passed' if passed else 'FAILED'}", sep="\n")
+    return 0 if passed else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

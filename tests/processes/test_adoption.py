@@ -1,0 +1,77 @@
+"""Moving to fairqueue and back, under load, with nothing lost."""
+
+from collections import Counter
+
+import pytest
+
+from tests.support.waiting import wait_for
+
+PRODUCE = "for n in range({count}): print(tasks.work.delay('old', 0.005).id)"
+
+
+def stock_producer(fleet, count):
+    source = f"from tests.support.app import tasks\n{PRODUCE.format(count=count)}"
+    return fleet.spawn("-c", source, fair=False)
+
+
+def assert_each_ran_once(fleet, ids):
+    wait_for(lambda: len(fleet.record("end")) >= len(ids), 90)
+    assert Counter(row["id"] for row in fleet.starts()) == Counter(ids)
+
+
+@pytest.mark.short
+def test_a_rollout_runs_old_and_new_work_once(fleet, server):
+    tasks, count = fleet.setup(backend=False), 100 if server.is_embedded else 600
+    stock_worker = fleet.worker(slots=1, fair=False)
+    producer = stock_producer(fleet, count)
+    fleet.starts(5)
+    fleet.worker(slots=2)
+    ids = [tasks.work.delay("new", 0.005).id for _ in range(50)]
+    assert stock_worker.stop() == producer.popen.wait(60) == 0
+    assert_each_ran_once(fleet, ids + producer.log.split())
+    assert {row["terms"].get("tenant") for row in fleet.starts(worker="w2@test")} == {"old", "new"}
+    fleet.drained()
+
+
+def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
+    old = fleet.setup(fair=False)
+    old.echo.apply_async(("later",), countdown=3600)
+    for label, priority in (("c", 9), ("a", 0), ("b", 0)):
+        old.echo.apply_async((label,), priority=priority, tenant="acme")
+    fleet.setup()
+    fleet.worker(slots=1)
+    assert [row["args"] for row in fleet.starts(3)] == ["['a']", "['b']", "['c']"]
+    assert fleet.starts()[0]["terms"]["tenant"] == "acme"
+    assert fleet.queue().scheduled == 1
+    assert not fleet.redis.exists("celery")
+
+
+@pytest.mark.short
+def test_a_rollback_under_load_loses_nothing(fleet, server):
+    policy = fleet.folder / "policy.toml"
+    policy.write_text("[queues.celery]\nenabled = true\n")
+    tasks, count = fleet.setup(policy, backend=False), 100 if server.is_embedded else 400
+    fair_worker = fleet.worker(slots=1)
+    ids = [tasks.work.delay(f"t{n % 5}", 0.02).id for n in range(count)]
+    ids.append(tasks.work.apply_async(("acme",), countdown=2, deadline="1h").id)
+    policy.write_text("[queues.celery]\nenabled = false\n")
+    wait_for(lambda: "Reloaded the policy" in fair_worker.log)
+    ids += [tasks.work.delay("acme").id for _ in range(20)]
+    fleet.worker(slots=4, fair=False)
+    assert fleet.fq._adoption.eject("celery") > 0
+    assert fair_worker.stop() == 0
+    assert_each_ran_once(fleet, ids)
+    assert fleet.drained().totals.ejected > 0
+
+
+def test_one_worker_serves_a_fair_queue_and_a_stock_one(fleet):
+    tasks = fleet.setup({"queues": {"old": {"enabled": False}}})
+    chained = (tasks.work.s("acme").set(queue="old") | tasks.echo.s()).delay()
+    for _ in range(200):
+        tasks.work.apply_async(("flood", 0.1), queue="old")
+    assert fleet.redis.llen("old") == 201
+    fleet.worker("-Q", "celery,old", slots=2)
+    assert chained.get(30) == "acme"
+    assert fleet.starts(task="echo")[0]["terms"]["tenant"] == "acme"
+    assert fleet.redis.llen("old") > 0
+    assert "old" not in fleet.fq.stats().queues
