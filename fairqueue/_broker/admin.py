@@ -83,7 +83,7 @@ def count_waiting(broker: Broker, queue: str, tenant: str | None = None) -> int:
 def purge(broker: Broker, queue: str, tenant: str | None = None) -> int:
     """Revokes what waits, and leaves each task to be reported. Returns how many."""
     waiting, revoked = count_waiting(broker, queue, tenant), 0
-    cursors = [b"0", b"0"]
+    cursors = [b"0"] * 3
     # Stopping at the first count keeps a busy producer from making this endless.
     while any(cursors) and revoked < waiting:
         count, *cursors = broker.run("purge", escape(queue), escape(tenant or ""), *cursors)

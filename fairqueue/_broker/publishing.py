@@ -101,7 +101,7 @@ class Publication:
 
     def commit(self, *, count_refusal: bool = True) -> Verdict | None:
         """None if the tasks are accepted. After a refusal, commit again or `discard`."""
-        if self._batch_id:
+        if self._batch_id or len(self._unsent) > _CALL_TASKS:
             self._stage()
         verdict = self._refused_early
         if not verdict:
@@ -128,12 +128,13 @@ class Publication:
 
     def _stage(self) -> None:
         self._batch_id = self._batch_id or secrets.token_hex(12)
-        if self._unsent and not self._refused_early:
-            before = self.total - len(self._unsent)
+        while self._unsent and not self._refused_early:
+            before, part = self.total - len(self._unsent), self._unsent[:_CALL_TASKS]
             try:
-                self._broker.run("stage", self._batch_id, self._mode, before, *self._unsent)
+                self._broker.run("stage", self._batch_id, self._mode, before, *part)
             except exceptions.ResponseError as error:
                 self._refused_early = self._as_full(error)
+            del self._unsent[:_CALL_TASKS]
         self._unsent, self._unsent_size = [], 0
 
     def _describe_batch(self) -> str:

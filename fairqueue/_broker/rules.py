@@ -99,6 +99,7 @@ class Rules:
                 "dry_run": policy.dry_run,
                 "acks_late": facts.acks_late,
                 "has_ack_exceptions": bool(facts.ack_exceptions),
+                "has_tenants": bool(policy.tenants),
                 "has_queues": bool(policy.queues),
                 "resources": [escape(name) for name in policy.resources],
                 "defaults": layer_to_json(policy.defaults._over(BUILT_IN)),

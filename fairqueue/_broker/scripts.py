@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 _LUA = Path(__file__).parent / "lua"
 _INCLUDE = re.compile(r"^--@include (\w+)$", re.MULTILINE)
+_DEFINITION = re.compile(r"^local (?=function (\w+)|([\w, ]+) = )", re.MULTILINE)
+_WORD = re.compile(r"--.*|(\w+)")
 
 
 class Script(NamedTuple):
@@ -25,11 +27,39 @@ def _collect(path: Path, parts: dict[Path, str]) -> None:
         parts[path] = text
 
 
-@cache
-def script(name: str) -> Script:
+def script_parts(name: str) -> dict[Path, str]:
+    """The text of each file of the script, with every include before what names it."""
     parts: dict[Path, str] = {}
     _collect(_LUA / f"{name}.lua", parts)
-    source = "\n".join(parts.values()).encode()
+    return parts
+
+
+def _in_a_block(text: str, wanted: set[str]) -> str:
+    """The include, with only the names that later files use left in sight.
+
+    Lua allows 200 local names at once, and the fetch has more than that in all.
+    """
+    shared: list[str] = []
+
+    def share(match: re.Match[str]) -> str:
+        names = (match[1] or match[2]).split(", ")
+        if wanted.isdisjoint(names):
+            return match[0]
+        shared.extend(names)
+        return ""
+
+    body = _DEFINITION.sub(share, text)
+    return f"local {', '.join(shared)} do {body}end" if shared else f"do {body}end"
+
+
+@cache
+def script(name: str) -> Script:
+    *includes, main = script_parts(name).values()
+    blocks, wanted = [main], set(_WORD.findall(main))
+    for text in reversed(includes):
+        blocks.append(_in_a_block(text, wanted))
+        wanted.update(_WORD.findall(text))
+    source = "\n".join(reversed(blocks)).encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
 

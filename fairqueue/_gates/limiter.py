@@ -85,12 +85,15 @@ class Limiter:
         self._broker, self._meter, self._on_error = broker, meter, on_error
         self._local = _LocalBuckets(meter, replicas)
         self._rests_until = 0.0
+        self._client = broker.client
         # By key: the cost that was refused, when, and Redis's answer.
         self._refused: dict[str, tuple[float, float, Reading]] = {}
 
     def allow(self, key: units.TenantId = "", cost: float = 1) -> Decision:
         """Spends the cost if it can pass now."""
         text, now_s = self._check(key, cost), self._broker.now()
+        if self._client is not self._broker.client:  # Another Redis has refused nothing.
+            self._client, self._refused = self._broker.client, {}
         refused_cost, at_s, last = self._refused.get(text) or (None, 0, None)
         if last and cost == refused_cost and 0 <= now_s - at_s < min(last.wait_s, _REMEMBER_S):
             return Decision(False, last.remaining, with_jitter(last.wait_s - (now_s - at_s)))

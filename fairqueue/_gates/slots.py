@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Callable
 from types import TracebackType
+from typing import TypeVar
 
 from celery.exceptions import SoftTimeLimitExceeded
 from redis import RedisError
@@ -25,6 +26,7 @@ from fairqueue._errors import Overloaded, Pushback
 from fairqueue._gates.governor import GOVERN_EVERY_S, govern
 
 logger = logging.getLogger("fairqueue")
+T = TypeVar("T")
 DEFAULT_PAUSE_S = 1.0
 _TIMEOUTS = (
     TimeoutError,
@@ -48,6 +50,11 @@ def outcome_of(error: BaseException | None) -> Outcome:
 def pause_of(error: BaseException | None) -> float:
     asked = error.retry_after if isinstance(error, Pushback) else 0
     return DEFAULT_PAUSE_S if asked is None else asked
+
+
+def _to_its_end(call: Callable[[], T]) -> asyncio.Future[T]:
+    """Starts the call on a thread at once. No cancellation, however often repeated, stops it."""
+    return asyncio.shield(asyncio.get_running_loop().run_in_executor(None, call))
 
 
 class Doorman:
@@ -112,6 +119,10 @@ class Doorman:
                 logger.debug("Could not renew resource slots: %s", error)
                 recent = set()
                 time.sleep(0.1)
+            except Exception:
+                logger.exception("The thread that renews resource slots failed, and goes on")
+                recent = set()
+                time.sleep(1)
 
 
 class Slot:
@@ -123,6 +134,8 @@ class Slot:
         self._caller = ""
         self._held_at = self._asked_at = 0.0
         self._in_flight = 0
+        # A cancelled caller's last question may still win a slot, so it leaves only after that.
+        self._talking = threading.Lock()
         self._on_grant: Callable[[], object] = lambda: None
 
     def __enter__(self) -> None:
@@ -131,6 +144,7 @@ class Slot:
         try:
             while (wait_s := self._ask()) is not None:
                 granted.wait(wait_s)
+                granted.clear()
         except BaseException:
             self._leave("unstarted")
             raise
@@ -148,24 +162,20 @@ class Slot:
                 loop.call_soon_threadsafe(granted.set)
 
         self._begin(on_grant)
-        while True:
-            asking = loop.run_in_executor(None, self._ask)
-            try:
-                wait_s = await asyncio.shield(asking)
-                if wait_s is None:
-                    return
-                with contextlib.suppress(asyncio.TimeoutError):
-                    await asyncio.wait_for(granted.wait(), wait_s)
-            except BaseException:
-                # A cancelled caller's last question may still win a slot, so leave after it.
-                await asyncio.wait([asking])
-                await asyncio.shield(loop.run_in_executor(None, self._leave, "unstarted"))
-                raise
+        try:
+            while (wait_s := await _to_its_end(self._ask)) is not None:
+                timer = loop.call_later(wait_s, granted.set)
+                await granted.wait()
+                timer.cancel()
+                granted.clear()
+        except BaseException:
+            await _to_its_end(lambda: self._leave("unstarted"))
+            raise
 
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        await asyncio.shield(asyncio.to_thread(self.__exit__, kind, error, trace))
+        await _to_its_end(lambda: self.__exit__(kind, error, trace))
 
     def _begin(self, on_grant: Callable[[], object]) -> None:
         if self._caller:
@@ -176,12 +186,13 @@ class Slot:
 
     def _ask(self) -> float | None:
         """None once the slot is held, or else how long to wait before asking again."""
-        if not self._doorman:
-            return None
-        state, number = gates.enter(self._doorman.broker, self._resource, self._caller)
-        if state == "in":
-            self._held_at, self._in_flight = time.monotonic(), number
-            return None
+        with self._talking:
+            if not (self._doorman and self._caller):
+                return None
+            state, number = gates.enter(self._doorman.broker, self._resource, self._caller)
+            if state == "in":
+                self._held_at, self._in_flight = time.monotonic(), number
+                return None
         if state == "full":
             raise self._refusal("waiting_room", "has a full waiting room")
         if self._timeout_s is None:
@@ -198,12 +209,15 @@ class Slot:
     def _leave(self, outcome: Outcome, pause_s: float = 0) -> None:
         if not self._doorman:
             return
-        took_s = time.monotonic() - self._held_at if self._held_at else 0
+        with self._talking:
+            took_s = time.monotonic() - self._held_at if self._held_at else 0
+            caller, self._caller, self._held_at = self._caller, "", 0
+        self._doorman.forget(caller)
         try:
             gates.leave(
                 self._doorman.broker,
                 self._resource,
-                self._caller,
+                caller,
                 outcome,
                 took_s=took_s,
                 in_flight=self._in_flight,
@@ -211,6 +225,3 @@ class Slot:
             )
         except (RedisError, OSError) as error:
             logger.warning("A slot of %r is freed when its lease ends: %s", self._resource, error)
-        finally:
-            self._doorman.forget(self._caller)
-            self._caller, self._held_at = "", 0

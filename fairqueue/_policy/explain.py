@@ -32,7 +32,7 @@ def _tables(model: type[BaseModel], path: str = "") -> Iterator[tuple[str, type[
             yield from _tables(inner, f"{path}.{name}{named}".lstrip("."))
 
 
-def _unknown_key(root: type[BaseModel], location: Sequence[str]) -> str:
+def _unknown_key(root: type[BaseModel], location: Sequence[str], given: object) -> str:
     *table, key = location
     tables = dict(_tables(root))
     if len(table) > 1 and f"{table[0]}.NAME" in tables:
@@ -41,23 +41,32 @@ def _unknown_key(root: type[BaseModel], location: Sequence[str]) -> str:
     if homes:
         places = (f"under [{path}]" if path else "at the top, before any table" for path in homes)
         return f"this key belongs {' or '.join(places)}"
-    return f"unknown key; {did_you_mean(key, tables['.'.join(table)].model_fields, 'keys here')}"
+    hint = did_you_mean(key, tables[".".join(table)].model_fields, "keys here")
+    if isinstance(given, dict) and table[1:] == ["NAME"] and not hint.startswith("did"):
+        hint = f'a name with a dot needs quotes: [{table[0]}."{location[1]}.{key}"]'
+    return f"unknown key; {hint}"
 
 
 def explain(error: ValidationError, root: type[BaseModel]) -> str:
     lines = {}
     for detail in error.errors():
         # A union adds the name of each of its members to the location.
-        location = [str(part) for part in detail["loc"] if part not in ("bool", "BreakerPolicy")]
+        location = [str(part) for part in detail["loc"]]
+        if location[2:4] in (["breaker", "bool"], ["breaker", "BreakerPolicy"]):
+            del location[3]
         kind, given = detail["type"], detail["input"]
         if kind == "extra_forbidden":
-            problem = _unknown_key(root, location)
+            problem = _unknown_key(root, location, given)
         elif kind == "value_error":
             problem = str(detail["ctx"]["error"])
         elif kind == "literal_error":
             problem = f"{given!r} is not a choice; write {detail['ctx']['expected']}"
         elif kind.startswith("bool"):
             problem = f"{given!r} is not a switch; write true or false"
+        elif kind == "string_type":
+            problem = f"{given!r} is not a name; write it in quotes"
+        elif kind == "model_type" and len(location) == 2:
+            problem = f"{given!r} is not a table; write [{location[0]}.NAME] and its keys below"
         elif kind in ("model_type", "dict_type"):
             problem = f"{given!r} is not a table; write [{'.'.join(location)}] and its keys below"
         else:

@@ -96,12 +96,16 @@ class PolicySource:
         # An editor empties the file before it writes, and an empty file is a valid policy.
         if stamp != before and (not stamp or not stamp[1]):
             return
-        self._read = stamp
+        policy: Policy | PolicyError
         try:
             policy = read_policy(path)
         except PolicyError as error:
-            logger.error("The policy was not reloaded; the last good one stays. %s", error)
-            return
-        if policy._fingerprint != self._policy._fingerprint:
+            policy = error
+        if self._stamp() != stamp:
+            return  # It was being written, so this may be a part of it.
+        self._read = stamp
+        if isinstance(policy, PolicyError):
+            logger.error("The policy was not reloaded; the last good one stays. %s", policy)
+        elif policy._fingerprint != self._policy._fingerprint:
             self._policy = policy
             logger.info("Reloaded the policy from %s", path)

@@ -118,8 +118,13 @@ def parse_rate(value: object) -> Rate:
     if isinstance(value, str) and (match := _PER.fullmatch(_tidy(value))):
         count, period = _digits(match[1]), match[2]
         period_s = _SECONDS.get(period) or (period[-1].isalpha() and _seconds_in(period))
+        if 0 < count < 1 and period_s:
+            # As written, "0.5/s" would have a burst too small for any task of cost 1.
+            count, period_s = 1.0, period_s / count
         if 0 < count <= MAX_AMOUNT and period_s and 0.001 <= period_s <= MAX_DURATION_S:
             return Rate(count, period_s)
+        if _PERIODS.get(period) == "month":
+            raise ValueError(f"{value!r} is not a rate, since months differ; make it a quota")
     raise ValueError(
         f'{value!r} is not a rate; write a count above 0 and a period, such as "100/s", '
         '"60/min" or "5/10s"'

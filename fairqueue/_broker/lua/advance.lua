@@ -11,7 +11,7 @@ write_even_if_full()
 local id, change = take(), take()
 local batch = load_batch(id)
 if not batch then
-  call('ZREM', BATCHES, id)
+  forget_batch(id)
   return 0
 elseif change == 'cancel' then
   batch.state.cancelled = true

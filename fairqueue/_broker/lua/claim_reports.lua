@@ -14,22 +14,27 @@ if settled ~= '' then
   call('ZREM', claims, settled)
 end
 
-local claimed = {}
+local claimed, mine = {}, reports .. ':' .. claim
 if wants_more then
-  local lapsed = due_members(claims, now, 1)[1]
-  local source = lapsed and reports .. ':' .. lapsed or reports
+  local lapsed = call('EXISTS', mine) == 0 and due_members(claims, now, 1)[1]
+  if lapsed then
+    call('ZREM', claims, lapsed)
+    if call('EXISTS', reports .. ':' .. lapsed) == 1 then
+      call('RENAME', reports .. ':' .. lapsed, mine)
+    end
+  end
+  -- The claim holds reports already if it took over a lapsed one, or if its last reply was lost.
+  claimed = call('LRANGE', mine, 0, -1)
+  budget = claimed[1] and 0 or budget
   while budget > 0 do
-    local text = call('LMOVE', source, reports .. ':' .. claim, 'LEFT', 'RIGHT')
+    local text = call('LMOVE', reports, mine, 'LEFT', 'RIGHT')
     if not text then
       break
     end
     claimed[#claimed + 1] = text
-    budget = budget - (lapsed and 0 or 2 + #text / 4096)
+    budget = budget - 2 - #text / 4096
   end
-  if lapsed then
-    call('ZREM', claims, lapsed)
-  end
-  if #claimed > 0 then
+  if claimed[1] then
     call('ZADD', claims, int(now + max(rules.lease, 10000)), claim)
   end
 end

@@ -8,6 +8,7 @@
 -- Returns {milliseconds until another call could start more (0: at once, -1: only when woken),
 --          1 if there are tasks to report, then a parcel for each task that started}.
 --@include choosing
+--@include endings
 
 write_even_if_full()
 local worker, number, free, strict = take(), take_number(), take_number(), take() == '1'
@@ -28,7 +29,7 @@ open_batches = {}
 
 for _, q in ipairs(queues) do
   is_behind = catch_up(q) or is_behind
-  advance_clock(q)
+  q.is_asked = true
 end
 
 local reply, at, dry = { -1, 0 }, 1, 0
@@ -49,10 +50,13 @@ for _, q in ipairs(queues) do
   local timer = earlier(earlier(queue.next_due, queue.next_timer), q.retry_at)
   again = earlier(again, timer)
   -- A worker that is now full hands what is left, and the timers, to an idle one.
-  q.wakes = not q.is_dry and not queue.paused and (queue.queued > queue.held or timer)
-  if #reply > 2 then
-    advance_clock(q)
+  q.wakes = not queue.paused and (not q.is_dry and queue.queued > queue.held or #reply - 2 == free and timer)
+end
+for _, q in pairs(open_queues) do
+  if not q.is_asked then
+    place_all(q)
   end
+  advance_clock(q)
   forget_debtors(q, 4)
 end
 if save_batches() then

@@ -3,7 +3,8 @@
 -- samples were used, the controller's state, the limit.
 -- A read returns {version, the controller's state, samples}; a sample is
 -- 'outcome microseconds holders time'. A write is ignored if another process wrote first.
---@include resources
+--@include offers
+--@include releases
 
 write_even_if_full()
 local r, version = load_resource(take()), take_number()

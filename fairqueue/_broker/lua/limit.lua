@@ -12,4 +12,4 @@ if spends then
   meter.spend(cost, wait)
 end
 local left = min(meter.capacity, max(0, meter.left - (spends and cost or 0)))
-return { spends and '1' or '0', format('%.17g', wait), format('%.14g', left + EPSILON - (left + EPSILON) % 1e-6) }
+return { spends and '1' or '0', format('%.17g', wait), format('%.6f', left) }

@@ -20,8 +20,9 @@ for _, name in ipairs(call('SMEMBERS', P .. 'queues')) do
   if call('HEXISTS', P .. 'q:' .. name .. ':tenants', tenant) == 1 then
     -- The next fetch holds the tenant again if it is still over a limit.
     local state = load_tenant(load_queue(name), tenant).state
+    -- Time spent paused is not lateness.
+    state.since = state.paused and now or state.since and min(state.since, now)
     state.paused, state.capped, state.held_until = override.paused, nil, nil
-    state.since = state.since and min(state.since, now)
   end
 end
 save_all()

@@ -5,7 +5,7 @@
 
 write_even_if_full()
 local q = load_queue(take())
-local page = call('ZSCAN', q.key .. ':timers', take(), 'COUNT', 40)
+local page = call('ZSCAN', q.key .. ':timers', take(), 'COUNT', 24)
 for i = 1, #page[2], 2 do
   local state = load_tenant(q, page[2][i]).state
   state.held_until, state.since = nil, now

@@ -9,12 +9,12 @@ for id in take do
   local lease, took_us = load_lease(id), take_number()
   if lease then
     renew_lease(lease, took_us)
-    place(lease.t)
   else
     gone[#gone + 1] = id
   end
 end
 for _, q in pairs(open_queues) do
+  place_all(q)
   advance_clock(q)
 end
 save_all()

@@ -1,7 +1,7 @@
 -- A task's retry budget: its successes and retries, fading over about a minute.
 -- Arguments: the task's name; '' to count a success, or the ratio to ask for a retry; the floor.
 -- Returns 1 if the retry may go ahead.
---@include rates
+--@include meter
 
 write_even_if_full()
 local key, ratio, least = P .. 'retries:' .. take(), take_number(), take_number()

@@ -7,8 +7,7 @@ local REACH_MS, KEPT_MS = 3 * 3600000, 30 * 86400000
 write_even_if_full()
 local key, horizon = P .. 'revoked', now
 for _, queue in ipairs(call('SMEMBERS', P .. 'queues')) do
-  local last = call('ZRANGE', P .. 'q:' .. queue .. ':scheduled', -1, -1, 'WITHSCORES')
-  horizon = max(horizon, tonumber(last[2]) or 0)
+  horizon = max(horizon, last_score(P .. 'q:' .. queue .. ':scheduled') or 0)
 end
 for _, id in ipairs(due_members(key, now - KEPT_MS, 2 * #ARGV)) do
   call('ZREM', key, id)
@@ -16,4 +15,5 @@ end
 for id in take do
   call('ZADD', key, int(horizon + REACH_MS), id)
 end
+expire_in(key, (last_score(key) or now) - now + KEPT_MS)
 call('HSET', META, 'revokes', 1)

@@ -4,8 +4,9 @@
 --   'renew', callers
 --   'leave', caller, outcome, microseconds held, holders at its start, pause
 -- 'enter' returns {'in', holders}, {'wait', milliseconds until it should ask again} or {'full', 0}.
+--@include offers
 --@include outage
---@include resources
+--@include releases
 
 local ALIVE_MS = 5000
 write_even_if_full()
@@ -51,13 +52,14 @@ else
   for _, caller in ipairs(due_members(alive, now, 20)) do
     give_up_place(caller)
   end
-  local reaps = may_reap()
+  -- Callers may come so seldom that each meets a silence. A holder that had lapsed before it is dead.
+  local reaps, silent_since = may_reap()
   if action == 'renew' then
     for caller in take do
       call('ZADD', holders, 'XX', int(now + rules.lease), caller)
     end
   end
-  for _, holder in ipairs(reaps and due_members(holders, now, 20) or {}) do
+  for _, holder in ipairs(due_members(holders, reaps and now or silent_since or 0, 20)) do
     release(r, holder, { outcome = 'lapsed' })
   end
   reply = action == 'enter' and enter(take()) or nil

@@ -59,7 +59,9 @@ local function bills_for(claims)
     if by_tenant[t.id] then
       by_tenant[t.id].cost = by_tenant[t.id].cost + claim.cost
     elseif settings.rate or settings.quota then
-      by_tenant[t.id] = { t = t, cost = claim.cost, allowance = open_allowance(t.id), deferred = is_deferring(t.id) }
+      by_tenant[t.id] = {
+        t = t, cost = claim.cost, allowance = open_allowance(t.id), deferred = is_deferring(t.id),
+      }
       bills[#bills + 1] = by_tenant[t.id]
     end
   end

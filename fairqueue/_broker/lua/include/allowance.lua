@@ -1,5 +1,6 @@
 -- A tenant's rate and quota together: work must pass both, and spends from both or neither.
 --@include rules
+--@include quotas
 --@include rates
 
 local function open_allowance(tenant)

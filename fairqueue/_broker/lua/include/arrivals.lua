@@ -2,12 +2,14 @@
 --   arrival  queue tenant lane eta deadline inherited cost item id name payload
 -- `eta` and `deadline` are on the producer's clock, and `inherited` on that of Redis; 0 is none.
 --@include lanes
+--@include recording
 
 -- A worker takes it from the list, tells the result backend, and follows the canvas.
-local function report(queue_name, kind, text)
-  if call('RPUSH', P .. 'q:' .. queue_name .. ':reports', kind .. ' ' .. text) == 1 then
-    call('SADD', P .. 'reporting', queue_name)
+local function report(q, kind, text)
+  if call('RPUSH', q.key .. ':reports', kind .. ' ' .. text) == 1 then
+    call('SADD', P .. 'reporting', q.name)
   end
+  q.has_reports = true
 end
 
 local function open_arrival(arrival, skew)
@@ -35,9 +37,11 @@ local function take_revoke(task)
 end
 
 local function write_off(t, lane, task, outcome)
+  if meta[4] and outcome == 'expired' then
+    record(t, task)
+  end
   count(t.q, outcome)
-  report(t.q.name, outcome, parcel_of(t, lane, task))
-  t.q.has_reports = true
+  report(t.q, outcome, parcel_of(t, lane, task))
 end
 
 -- Stores the task, unless it would be past its deadline when it falls due.

@@ -21,7 +21,7 @@ if not clock_is_injected then
 end
 local now = floor(now_us / 1000)
 
-local meta = call('HMGET', META, 'layout', 'overrides', 'revokes')
+local meta = call('HMGET', META, 'layout', 'overrides', 'revokes', 'trace')
 if meta[1] and tonumber(meta[1]) > LAYOUT then
   return redis.error_reply('FQ_LAYOUT ' .. meta[1])
 end
@@ -40,7 +40,8 @@ local function int(number)
   return format('%d', number)
 end
 
--- Loops over tasks spend from this, a unit a task and more for a large one, and stop at zero.
+-- Loops over tasks spend from this, a unit a task, more for a large one and three a tenant, and
+-- stop at zero.
 local budget = 200
 
 -- A full Redis refuses a script whose first write may grow memory, and none after that. Scripts
@@ -53,6 +54,10 @@ end
 local function first(key)
   local head = call('ZRANGE', key, 0, 0, 'WITHSCORES')
   return head[1], tonumber(head[2])
+end
+
+local function last_score(key)
+  return tonumber(call('ZRANGE', key, -1, -1, 'WITHSCORES')[2])
 end
 
 local function due_members(key, by, most)

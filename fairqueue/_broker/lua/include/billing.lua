@@ -2,15 +2,19 @@
 --
 -- A tenant has `used` (microseconds run, over its weight) and `reserved` (the same for the
 -- estimate of each task that it has running). The runnable tenant with the least sum goes next.
--- So of two tenants that stay backlogged, neither's `used` leads the other's by more than
--- (slots + 1) x longest task / least weight, however long the run: shares follow the weights.
+-- So of two tenants that stay runnable, neither's `used` comes to lead the other's by more than
+--   slots x longest task / the lesser weight
+-- however long the run: when one last started a task, it led by at most the other's reservations,
+-- and it can since have been billed only for the slots that it then held. An estimate counts as a
+-- task here, and is a second until the queue has finished one. A debt that a tenant brings along
+-- is a lead that only shrinks.
 --
 -- The queue's clock follows the least `used` among runnable tenants, and never falls.
 -- Reservations stay out of it: one long task would otherwise push it, and with it every newcomer,
 -- far ahead of a flood of short tasks.
 --
 -- A scarce resource has a clock and accounts (`turns`) of its own, billed for its time alone.
---@include resources
+--@include offers
 --@include tenants
 
 -- Clocks are rebased here, and debt is capped, so every figure keeps to 14 digits.
@@ -31,10 +35,6 @@ local function bill(t, gate, used, reserved)
   charge(state, queue, used, reserved)
   if state.turns and state.turns[gate] and queue.gates[gate] then
     charge(state.turns[gate], queue.gates[gate], used, reserved)
-  end
-  -- Time that nobody else was waiting for is no debt.
-  if queue.queued == 0 and not queue.rebasing then
-    queue.clock = max(queue.clock, state.used)
   end
 end
 
@@ -57,6 +57,15 @@ local function is_scarce(gate)
   return false
 end
 
+local function most_used(q)
+  local most = q.state.least_debt and last_score(q.key .. ':debtors') or 0
+  for _, t in pairs(q.tenants) do
+    most = max(most, t.state.used)
+  end
+  return most
+end
+
+-- The tenants that the script changed must have been placed.
 local function advance_clock(q)
   local queue = q.state
   if queue.rebasing then
@@ -75,7 +84,8 @@ local function advance_clock(q)
     end
     highest = max(highest, board.clock)
   end
-  queue.clock = max(queue.clock, least or 0)
+  -- With nobody runnable there is nobody to repay, so the clock passes every debt.
+  queue.clock = max(queue.clock, least or most_used(q))
   if max(highest, queue.clock) >= REBASE_AT then
     queue.epoch, queue.rebasing = queue.epoch + 1, '0'
     queue.shift, queue.clock, queue.lifted = queue.clock, 0, 0
@@ -85,12 +95,13 @@ local function advance_clock(q)
     for _, t in pairs(q.tenants) do
       shift_to_epoch(t.state, queue)
     end
+    q.wakes = true
   end
 end
 
 -- Loading a tenant moves it to the new epoch, so a rebase is one pass over them, in steps.
 local function continue_rebase(q)
-  local page = call('HSCAN', q.key .. ':tenants', q.state.rebasing, 'COUNT', 40)
+  local page = call('HSCAN', q.key .. ':tenants', q.state.rebasing, 'COUNT', 24)
   for i = 1, #page[2], 2 do
     place(load_tenant(q, page[2][i]))
   end

@@ -31,17 +31,41 @@ local function reread_head(t, name)
   end
 end
 
-local function push(t, name, task, command)
+-- `command` is 'RPUSH', 'LPUSH', or 'LINSERT' with the entry to go behind.
+local function push(t, name, task, command, behind)
   local lane = t.state.lanes[name] or { size = 0 }
   t.state.lanes[name] = lane
   lane.size = lane.size + 1
   adjust(t, 'queued', 1)
   adjust(t, 'bytes', #task.entry)
-  reconcile(t, lane, call(command, lane_key(t, name), task.entry))
+  local key = lane_key(t, name)
+  reconcile(t, lane, behind and call(command, key, 'AFTER', behind, task.entry)
+    or call(command, key, task.entry))
   if command == 'LPUSH' or not lane.due then
     remember_head(lane, task)
   end
   t.q.wakes = t.q.wakes or not (t.state.paused or t.state.held_until or t.state.capped)
+end
+
+local function came_before(a, b)
+  return a.due < b.due or a.due == b.due and a.seq < b.seq
+end
+
+-- Returns a task to the front of its lane, behind those that came before it and are back already.
+local function push_in_order(t, name, task)
+  local lane, low, behind = t.state.lanes[name], 0, nil
+  local high = lane and came_before(lane, task) and min(lane.size, 256) or 0
+  while low < high do
+    local middle = floor((low + high) / 2)
+    local other = parse_entry(call('LINDEX', lane_key(t, name), middle) or '')
+    budget = budget - (other and #other.entry / 4096 or 0)
+    if other and came_before(other, task) then
+      low, behind = middle + 1, other.entry
+    else
+      high = middle
+    end
+  end
+  push(t, name, task, behind and 'LINSERT' or 'LPUSH', behind)
 end
 
 -- Takes a task off a lane with 'LPOP' or 'RPOP'. Gives nothing if the list was evicted.

@@ -1,12 +1,12 @@
 -- Leases: a running task, from its start to its end. The worker names each lease, and nothing
 -- but that name can renew or end it.
 --   lease  started billed_us reserved in_flight again parcel
--- `again` is 1 if the task may run again after its worker is lost.
---@include batches
+-- `again` is 1 if the task may run again after its worker is lost. The parcel's payload is in a
+-- field of its own, the lease's name and a space, so that a renewal or a finish never copies it.
 --@include billing
+--@include lanes
 
-local LEASES, LEASE_TIMES, DEAD, DEAD_TIMES = P .. 'leases', P .. 'lease-times', P .. 'dead', P .. 'dead-times'
-local MAX_DEAD, MAX_DEAD_BYTES = 10000, 256 * 2 ^ 20
+local LEASES, LEASE_TIMES = P .. 'leases', P .. 'lease-times'
 local BUCKETS_MS = { 5, 25, 100, 250, 1000, 2500, 10000, 30000, 60000, 300000, 1800000 }
 
 local function observe(q, histogram, ms)
@@ -44,10 +44,13 @@ local function grant_lease(id, t, lane, task)
   end
   adjust(t, 'running', 1)
   note_lease(t)
+  q.state.started_at = now
   observe(q, 'wait', now - task.due)
   local again = rules.acks_late ~= (rules.has_ack_exceptions and rule('a:' .. task.name))
   local parcel = parcel_of(t, lane, task)
-  call('HSET', LEASES, id, format('%d 0 %d %d %d ', now, reserved, in_flight, again and 1 or 0) .. parcel)
+  local head_size = #parcel - #task.entry + task.rest + #task.id + #task.name + 1
+  local terms = format('%d 0 %d %d %d ', now, reserved, in_flight, again and 1 or 0)
+  call('HSET', LEASES, id, terms .. sub(parcel, 1, head_size), id .. ' ', sub(parcel, head_size + 1))
   call('ZADD', LEASE_TIMES, int(now + rules.lease), id)
   return parcel
 end
@@ -87,100 +90,5 @@ local function renew_lease(lease, took_us)
   call('ZADD', LEASE_TIMES, int(now + rules.lease), lease.id)
   for _, r in ipairs(resources_of(lease.gate)) do
     r.in_use = r.in_use + call('ZADD', r.key .. ':holders', int(now + rules.lease), lease.id)
-  end
-  spend_on(lease.parcel)
-end
-
-local function remove_dead(id)
-  call('HINCRBY', META, 'dead_bytes', int(-#(call('HGET', DEAD, id) or '')))
-  call('HDEL', DEAD, id)
-  call('ZREM', DEAD_TIMES, id)
-end
-
---   dead  time reason parcel
-local function bury(lease, reason)
-  local id = lease.task.id ~= '-' and lease.task.id or lease.id
-  local record = now .. ' ' .. reason .. ' ' .. parcel_of(lease.t, lease.lane, lease.task)
-  remove_dead(id)
-  call('HSET', DEAD, id, record)
-  call('ZADD', DEAD_TIMES, int(now), id)
-  local is_too_large = call('HINCRBY', META, 'dead_bytes', #record) > MAX_DEAD_BYTES
-  for _ = 1, is_too_large and 4 or 1 do
-    local size = call('ZCARD', DEAD_TIMES)
-    if size > (is_too_large and 1 or MAX_DEAD) then
-      remove_dead((first(DEAD_TIMES)))
-    end
-  end
-  count(lease.t.q, 'dead')
-  report(lease.t.q.name, reason, parcel_of(lease.t, lease.lane, lease.task))
-end
-
--- Puts the task back, and returns true, unless it has ended for good.
-local function put_back(lease, outcome, detail)
-  local t, task = lease.t, lease.task
-  if outcome == 'lost' then
-    task.tries = task.tries + 1
-    repack(task)
-    if task.tries >= rules.max_deliveries then
-      bury(lease, 'dead')
-      return false
-    end
-    count(t.q, 'redelivered')
-    push(t, lease.lane, task, 'LPUSH')
-  elseif outcome == 'pushback' and lease.gate == '' or outcome == 'requeued' then
-    task.due = now + (tonumber(detail) or 0)
-    store(t, lease.lane, task)
-  elseif outcome == 'regated' then
-    task.deferred = false
-    store(t, sub(lease.lane, 1, 1) .. detail, task)
-  else
-    push(t, lease.lane, task, 'LPUSH')
-  end
-  return true
-end
-
-local RETURNS = { lost = true, pushback = true, requeued = true, regated = true, unstarted = true }
-
--- Outcomes that finish the task: succeeded, failed, timed_out, retried, ignored, revoked, expired.
--- Those in RETURNS put it back. 'undecodable' buries it. 'lapsed' is 'lost' if it may run again.
-local function end_lease(lease, outcome, took_us, detail)
-  local t, q, task = lease.t, lease.t.q, lease.task
-  call('HDEL', LEASES, lease.id)
-  call('ZREM', LEASE_TIMES, lease.id)
-  adjust(t, 'running', -1)
-  bill_until(lease, took_us, -lease.reserved)
-  t.state.capped = is_at_cap(t)
-  if took_us > 0 then
-    revise_estimate(t.state, took_us)
-    revise_estimate(q.state, took_us)
-    observe(q, 'run', took_us / 1000)
-  end
-  if lease.gate ~= '' then
-    for _, r in ipairs(resources_of(lease.gate)) do
-      release(r, lease.id, { outcome = outcome, started = lease.started, took_us = took_us,
-        in_flight = lease.in_flight, pause = tonumber(detail) })
-    end
-  end
-  outcome = outcome == 'lapsed' and lease.again and 'lost' or outcome
-  if RETURNS[outcome] then
-    if put_back(lease, outcome, detail) then
-      return
-    end
-    q.has_reports = true
-  elseif outcome == 'undecodable' then
-    bury(lease, outcome)
-    q.has_reports = true
-  elseif outcome == 'revoked' or outcome == 'expired' then
-    count(q, outcome)
-  else
-    count(q, 'finished:' .. outcome)
-    count_recent(q, 'served', t.id, 1)
-    if outcome == 'lapsed' then
-      report(q.name, outcome, lease.parcel)
-      q.has_reports = true
-    end
-  end
-  if task.item then
-    release_item(task.item, outcome == 'timed_out' and 't' or 'f!' .. outcome)
   end
 end

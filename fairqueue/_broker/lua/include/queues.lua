@@ -13,6 +13,7 @@ local function load_queue(name)
       queued = 0, scheduled = 0, running = 0, held = 0, bytes = 0, waiting_tenants = 0,
       seq = 0, epoch = 0, clock = 0, lifted = 0, gates = {},
       next_due = select(2, first(key .. ':scheduled')), next_timer = select(2, first(key .. ':timers')),
+      least_debt = select(2, first(key .. ':debtors')),
     }
     q = {
       name = name, key = key, stored = stored, state = state, tenants = {}, counts = {}, recent = {},

@@ -39,7 +39,8 @@ local known_settings = {}
 local function settings_of(tenant)
   local settings = known_settings[tenant]
   if not settings then
-    local own, override = rule('t:' .. tenant), override_of(tenant)
+    local own = (rules.has_tenants or tenant == 'default') and rule('t:' .. tenant)
+    local override = override_of(tenant)
     local plan = override and override.plan or own and own.plan or rules.defaults.plan
     settings = rules.defaults
     if own or override or plan then

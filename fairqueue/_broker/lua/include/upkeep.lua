@@ -1,5 +1,5 @@
 -- What time does to a queue: scheduled tasks fall due, held tenants wake, and heads expire.
---@include batches
+--@include items
 --@include billing
 
 local function is_overdue(q, due, deadline)
@@ -19,11 +19,6 @@ local function drop_expired_heads(t)
   end
 end
 
-local function load_within_budget(q, id)
-  budget = budget - (q.tenants[id] and 0 or 3)
-  return load_tenant(q, id)
-end
-
 -- Spends at most half of what is left of the budget, so that a fetch can still start work.
 -- Returns true if more is due.
 local function catch_up(q)
@@ -32,7 +27,6 @@ local function catch_up(q)
     local member
     member, queue.next_due = first(q.key .. ':scheduled')
     if member and queue.next_due <= now then
-      load_within_budget(q, match(member, '^%S+ %S+ (%S+)'))
       local t, lane, task = unschedule(q, member)
       push(t, lane, task, 'RPUSH')
     end
@@ -42,14 +36,12 @@ local function catch_up(q)
     id, queue.next_timer = first(q.key .. ':timers')
     if id and queue.next_timer <= now then
       call('ZREM', q.key .. ':timers', id)
-      load_within_budget(q, id).state.held_until = nil
+      load_tenant(q, id).state.held_until = nil
     end
   end
   if queue.rebasing then
     continue_rebase(q)
   end
-  for _, t in pairs(q.tenants) do
-    place(t)
-  end
+  place_all(q)
   return queue.rebasing or (earlier(queue.next_due, queue.next_timer) or math.huge) <= now
 end

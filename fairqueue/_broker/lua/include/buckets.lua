@@ -1,0 +1,34 @@
+-- The token bucket and GCRA.
+--@include meter
+
+local function bucket_of(tokens, per_ms, burst, save)
+  return {
+    capacity = burst, left = tokens,
+    wait = function(cost)
+      return cost - tokens > EPSILON and (cost - tokens) / per_ms or 0
+    end,
+    spend = function(cost)
+      tokens = min(burst, tokens - cost)
+      save(tokens, (burst - tokens) / per_ms)
+    end,
+  }
+end
+
+local buckets = {}
+
+function buckets.token_bucket(key, limit, period, burst)
+  local tokens, at_us = read_numbers(key)
+  tokens = tokens and min(burst, tokens + max(0, now_us - at_us) / 1000 * limit / period) or burst
+  return bucket_of(tokens, limit / period, burst, function(left, full_in)
+    write_numbers(key, full_in, left, now_us)
+  end)
+end
+
+-- Keeps only the time at which the bucket is full again: whole microseconds, and their fraction.
+function buckets.gcra(key, limit, period, burst)
+  local full_us, fraction = read_numbers(key)
+  local owed = full_us and max(0, full_us - now_us + fraction) / 1000 * limit / period or 0
+  return bucket_of(burst - owed, limit / period, burst, function(_, full_in)
+    write_numbers(key, full_in, now_us + floor(full_in * 1000), full_in * 1000 % 1)
+  end)
+end

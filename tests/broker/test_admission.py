@@ -1,0 +1,161 @@
+"""Bounds, whole groups and repeated publishes."""
+
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import redis
+
+from fairqueue import CostTooHigh, QueueFull
+from fairqueue._broker.publishing import MAX_MESSAGE_BYTES, Publication
+from tests.support.virtual import scaled
+
+pytestmark = pytest.mark.short
+
+
+def accepted_of(world, tries, *task, **terms):
+    return sum(world.send(*task, **terms) is None for _ in range(tries))
+
+
+def test_the_tenants_bound_is_exact_under_racing_producers(world):
+    world.configure(defaults={"max_queued": 100})
+    with ThreadPoolExecutor(8) as producers:
+        assert sum(producers.map(lambda _: accepted_of(world, 20), range(8))) == 100
+    error = pickle.loads(pickle.dumps(world.send().to_error()))
+    assert isinstance(error, QueueFull)
+    assert (error.http_status, error.tenant, error.limit, error.remaining) == (429, "a", 100, 0)
+    assert world.counts()["refused:tenant_full"] == 61
+
+
+def test_scheduled_tasks_count_and_running_ones_do_not(world):
+    world.configure(defaults={"max_queued": 2})
+    world.send(eta=3600)
+    world.send()
+    assert world.send().reason == "tenant_full"
+    world.start()
+    assert world.send() is None
+
+
+def test_started_work_passes_every_bound_and_is_charged(world):
+    world.configure(defaults={"max_queued": 1, "rate": "1/s"}, queues={"q": {"max_queued": 1}})
+    assert accepted_of(world, 3, started=True) == 3
+    world.drain(seconds=0)
+    assert world.send().wait_s == pytest.approx(3)
+
+
+def test_the_default_tenant_has_only_the_queues_bound_unless_told(world):
+    world.configure(defaults={"max_queued": 1})
+    assert accepted_of(world, 3, "default") == 3
+    world.configure(tenants={"default": {"max_queued": 4}})
+    assert accepted_of(world, 3, "default") == 1
+
+
+def test_the_last_tenth_is_kept_for_small_tenants(world):
+    world.configure(queues={"q": {"max_queued": 200}})
+    world.fill(179, "flood")
+    assert accepted_of(world, 3, "flood") == 1
+    assert world.send("flood").to_error().http_status == 503
+    assert [accepted_of(world, 3, f"small{n}") for n in range(11)] == [2] * 10 + [0]
+    assert world.queue()["queued"] == 200
+
+
+def test_bytes_are_bounded_and_come_back(world):
+    world.configure(queues={"q": {"max_queued_bytes": "100kB"}})
+    assert accepted_of(world, 12, "flood", payload=b"x" * 9900) == 9
+    assert world.send("flood", payload=b"x" * 9900).reason == "queue_bytes"
+    assert world.send("small", payload=b"x" * 9900) is None
+    world.drain()
+    world.assert_clean()
+
+
+def test_a_huge_message_can_never_pass(world):
+    assert isinstance(world.send(payload=bytes(MAX_MESSAGE_BYTES + 1)).to_error(), CostTooHigh)
+    assert world.counts() == {"refused:message_size": 1}
+
+
+def test_a_refusal_by_a_bound_spends_no_token_and_no_quota(world):
+    world.configure(defaults={"max_queued": 1, "rate": "2/h", "quota": "2/day"})
+    assert accepted_of(world, 5) == 1
+    world.start()
+    assert world.send() is None
+
+
+@pytest.mark.parametrize("size", [5, 250])
+def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
+    world.configure(tenants={"b": {"max_queued": size - 2}})
+    group = [world.arrival("a")] + [world.arrival("b") for _ in range(size - 1)]
+    assert world.publish(group, whole=True).tenant == "b"
+    assert world.start() == []
+    assert not world.redis.keys("*batch*")
+    assert world.publish(group[:-1], whole=True) is None
+    started = world.start(size)
+    assert [t.id for t in started if t.tenant == "b"] == [t.task_id for t in group[1:-1]]
+    world.finish(*started)
+    world.assert_clean()
+
+
+def test_a_staged_group_is_out_of_sight_and_expires_if_its_producer_dies(world):
+    publication = Publication(world.broker, whole=True)
+    for _ in range(250):
+        publication.add([world.arrival()])
+    assert world.redis.keys("*batch*")
+    assert world.start() == []
+    world.assert_clean()
+
+
+def test_a_group_that_redis_lost_part_of_is_not_accepted(world):
+    publication = Publication(world.broker, whole=True)
+    for _ in range(150):
+        publication.add([world.arrival()])
+    world.redis.delete(*world.redis.keys("*batch*"))
+    with pytest.raises(redis.ResponseError, match="none of it was accepted"):
+        publication.commit()
+    world.assert_clean()
+
+
+def test_many_tasks_added_at_once_are_staged_in_parts(world):
+    publication, size = Publication(world.broker, whole=True), scaled(9000, 300)
+    publication.add(world.arrival() for _ in range(size))
+    assert publication.commit() is None
+    assert world.queue()["queued"] == size
+
+
+def lose_reply_of(world, monkeypatch, script):
+    run, lost = world.broker.run, []
+
+    def lossy(name, *arguments, **options):
+        reply = run(name, *arguments, **options)
+        if name == script and not lost:
+            lost.append(reply)
+            raise redis.ConnectionError
+        return reply
+
+    monkeypatch.setattr(world.broker, "run", lossy)
+
+
+@pytest.mark.parametrize(("size", "script"), [(1, "enqueue"), (250, "enqueue"), (250, "stage")])
+def test_a_repeat_after_a_lost_reply_enqueues_and_charges_once(world, monkeypatch, size, script):
+    world.configure(defaults={"quota": f"{size + 1}/day"})
+    publication = Publication(world.broker, whole=True)
+    publication.add(world.arrival() for _ in range(size))
+    lose_reply_of(world, monkeypatch, script)
+    with pytest.raises(redis.ConnectionError):
+        publication.commit()
+    assert publication.commit() is None
+    assert world.queue()["queued"] == size
+    assert accepted_of(world, 2) == 1
+
+
+def test_workers_finish_a_group_whose_producer_died_after_the_commit(world, monkeypatch):
+    lose_reply_of(world, monkeypatch, "enqueue")
+    with pytest.raises(redis.ConnectionError):
+        world.fill(450)
+    world.assert_balanced()
+    world.sweep()
+    assert world.queue()["queued"] == 450
+
+
+def test_a_retry_keeps_its_id_and_is_still_a_new_task(world):
+    world.send(id="same")
+    world.send(id="same", started=True)
+    assert len(world.drain()) == 2

@@ -1,0 +1,139 @@
+"""A Redis that is newer, flushed, full, or evicting."""
+
+import pytest
+
+from fairqueue import Overloaded
+from fairqueue._broker import admin, runs
+from fairqueue._broker.publishing import RunOptions
+from fairqueue._errors import LayoutError
+from tests.support.virtual import World, scaled
+
+
+@pytest.mark.short
+def test_a_newer_layout_stops_every_call_and_changes_nothing(world):
+    world.send()
+    world.redis.hset(world.key("meta"), "layout", 2)
+    before = world.queue()
+    for call in (world.send, world.start, world.sweep, lambda: admin.queue_names(world.broker)):
+        with pytest.raises(LayoutError, match=r"layout 2.*Upgrade"):
+            call()
+    assert world.queue() == before
+
+
+@pytest.mark.short
+def test_flushed_scripts_are_loaded_again(world):
+    for _ in range(3):
+        world.redis.script_flush()
+        assert world.send() is None
+    world.redis.script_flush()
+    assert len(world.drain()) == 3
+
+
+@pytest.mark.short
+@pytest.mark.real_redis
+def test_a_full_redis_refuses_new_work_and_still_drains(server):
+    world = World(server.url)
+    world.configure(True, defaults={"rate": "1000/s"}, resources={"r": {"limit": 2}})
+    world.fill(20, gate="r")
+    world.fill(5, by=1)
+    world.send(eta=1)
+    world.redis.config_set("maxmemory", 1)
+    world.redis.script_flush()
+    world.redis.delete(*world.redis.keys("*:rules:*"))
+    assert isinstance(world.send().to_error(), Overloaded)
+    assert world.publish([world.arrival() for _ in range(250)], whole=True).reason == "broker_full"
+    assert world.send(started=True) is None
+    world.t = 2
+    world.start()
+    world.pass_time(31, renewing=world.start())
+    assert len(world.drain()) == 21
+    world.pass_time(31)
+    assert len(world.drain()) == 1
+    assert world.counts()["refused:broker_full"] == 2
+    world.assert_clean()
+    world.redis.config_set("maxmemory", 0)
+    assert world.send() is None
+
+
+def load_every_kind_of_key(world):
+    """Returns the tasks that are running."""
+    world.configure(
+        acks_late=True,
+        lease=8,
+        tenants={"slow": {"rate": "1/s", "on_limit": "defer", "quota": "99/day"}},
+        defaults={"max_running": 2},
+        resources={"r": {"limit": 1}},
+    )
+    world.send("done")
+    world.finish(*world.start(), outcome="undecodable")
+    for tenant in ("a", "slow"):
+        world.fill(3, tenant, by=1000)
+    world.fill(3, "gated", gate="r")
+    world.send("later", eta=5)
+    world.send("expiring", by=0.5, eta=0.2)
+    items = [world.arrival("fan", item=runs.item_of("run", n)) for n in range(3)]
+    world.publish(items, run=RunOptions("run", width=1))
+    admin.revoke(world.broker, ["unknown"])
+    admin.pause_tenant(world.broker, "absent", True)
+    world.send("debtor")
+    running = world.start(20)
+    world.t = 0.3
+    world.send("waiting")
+    world.finish(*(task for task in running if task.tenant == "debtor"))
+    world.sweep()
+    return [task for task in running if task.tenant != "debtor"]
+
+
+# Work waits in these, or can be found only through them.
+HOLDS_TASKS = ("q:q:lane:", "q:q:scheduled", "q:q:tenants", "leases", "batch:run")
+KINDS = [
+    "meta", "rules:*", "queues", "q:q", "q:q:tenants", "q:q:rank:", "q:q:used:", "q:q:rank:r",
+    "q:q:used:r", "q:q:turn-rank:r", "q:q:turn-used:r", "q:q:oldest", "q:q:expiry", "q:q:timers",
+    "q:q:debtors", "q:q:scheduled", "q:q:lane:a:*", "q:q:lane:gated:*", "q:q:counts", "q:q:wake",
+    "q:q:reports", "q:q:served:*", "q:q:busy:*", "leases", "lease-times", "r:r", "r:r:holders",
+    "batches", "batch:run", "batch:run:arrivals", "batch:run:items", "batch:run:live", "rate:*",
+    "quota:*", "deferred:*", "sender:*", "revoked", "overrides", "paused", "dead", "dead-times",
+    "reporting", "workers",
+]  # fmt: skip
+
+
+def test_the_list_of_kinds_is_complete(world):
+    load_every_kind_of_key(world)
+    matched = [set(world.redis.keys(world.key(kind))) for kind in KINDS]
+    assert [kind for kind, keys in zip(KINDS, matched, strict=True) if not keys] == []
+    assert {
+        key for key in set(world.redis.keys()).difference(*matched) if b":lane:" not in key
+    } == set()
+
+
+@pytest.mark.parametrize("worker_lives", scaled([True, False], [False]))
+@pytest.mark.parametrize(
+    "kind", scaled([*KINDS, "*"], ["q:q", "q:q:tenants", "q:q:rank:", "leases"])
+)
+def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
+    running = load_every_kind_of_key(world)
+    world.redis.delete(*world.redis.keys(world.key(kind)))
+    if worker_lives:
+        world.finish(*running)
+    ran = list(running) if worker_lives else []
+    for tenant in ("a", "slow", "gated", "new"):
+        assert world.send(tenant, id=f"new-{tenant}", gate="r" * (tenant == "gated")) is None
+    for _ in range(10):
+        world.pass_time(2)
+        ran += world.drain()
+    assert {f"new-{t}" for t in ("a", "slow", "gated", "new")} <= {task.id for task in ran}
+    if kind != "*" and not kind.startswith(HOLDS_TASKS):
+        assert len({task.id for task in ran}) == 18
+    # A fan-out that lost a running item waits for it until it is cancelled.
+    runs.advance(world.broker, "run", "cancel")
+    world.pass_time(2)
+    assert world.sweep().oldest["q"] == (0, "")
+    queue = world.queue()
+    assert (queue["queued"], queue["running"], queue["scheduled"]) == (0, 0, 0)
+
+
+def test_a_lost_index_is_rebuilt_without_waiting_for_later_rounds(world):
+    world.publish([world.arrival(f"t{n}") for n in range(scaled(200, 20))], whole=True)
+    world.redis.delete(world.key("q:q:rank:"))
+    world.sweep()
+    assert len(world.start(200)) == scaled(200, 20)

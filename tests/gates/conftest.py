@@ -1,0 +1,1 @@
+from tests.support.virtual import shared_server, world  # noqa: F401

@@ -1,0 +1,261 @@
+"""The real scripts on a virtual clock, with workers that exist only as arithmetic."""
+
+import heapq
+import itertools
+import json
+from collections import Counter, defaultdict
+from typing import NamedTuple
+
+import pytest
+import redis
+
+from fairqueue import Policy
+from fairqueue._broker import leasing
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import Client
+from fairqueue._broker.leasing import CALL_LEASES, Card, Ending
+from fairqueue._broker.local import PoolServer, local_server
+from fairqueue._broker.parcels import Arrival, Parcel
+from fairqueue._broker.publishing import Publication
+from fairqueue._broker.rules import TaskFacts, ms
+from tests.support.servers import PROGRAM
+
+# 2027-01-15 08:00 UTC, which starts an hour.
+EPOCH = 1_800_000_000
+# The keys that a drained broker may keep for ever: none is about one task or one tenant.
+SHARED_KEYS = ("meta", "queues", "workers", "overrides", "paused", "dead", "dead-times")
+
+
+def scaled(real, embedded):
+    """A size for a real server, or a smaller one for the embedded broker."""
+    return real if PROGRAM else embedded
+
+
+class Started(NamedTuple):
+    lease: str
+    parcel: Parcel
+    at: float
+
+    @property
+    def tenant(self):
+        return self.parcel.tenant
+
+    @property
+    def id(self):
+        return self.parcel.task_id
+
+
+class World:
+    """One broker. `t` is its clock, in seconds since `EPOCH`."""
+
+    def __init__(self, url):
+        self.t, self.url = 0.0, url
+        self.policy = Policy()
+        self.redis = redis.Redis.from_url(url)
+        client = Client(PoolServer(redis.ConnectionPool.from_url(url)))
+        self.broker = Broker(client, lambda: self.policy, lambda: EPOCH + self.t)
+        self.fetched = None
+        self._ids, self._lease = itertools.count(), 0
+
+    def close(self):
+        self.broker.client.close()
+        self.redis.close()
+
+    def configure(self, acks_late=False, **policy):
+        self.policy = Policy(**policy)
+        self.broker.facts = TaskFacts(acks_late)
+
+    def arrival(self, tenant="a", seconds=0, *, queue="q", id=None, eta=None, by=None, **terms):
+        """A task that runs for `seconds`. `eta` and `by` (its deadline) are times, like `t`."""
+        terms.setdefault("payload", str(seconds).encode())
+        times = {"eta_ms": eta, "deadline_ms": by}
+        terms.update({name: ms(EPOCH + t) for name, t in times.items() if t is not None})
+        return Arrival(queue, tenant, id or f"t{next(self._ids)}", "task", **terms)
+
+    def publish(self, arrivals, **mode):
+        """None if they are accepted, and else the verdict."""
+        publication = Publication(self.broker, **mode)
+        for arrival in arrivals:
+            publication.add([arrival])
+        if verdict := publication.commit():
+            publication.discard()
+        return verdict
+
+    def send(self, *task, started=False, **terms):
+        return self.publish([self.arrival(*task, **terms)], started=started)
+
+    def fill(self, count, *task, **terms):
+        arrivals = (self.arrival(*task, **terms) for _ in range(count))
+        assert self.publish(arrivals, whole=True) is None
+
+    def fetch(self, free=1, queues="q", endings=(), **options):
+        """One call. `queues` is their names, joined by spaces."""
+        number, self._lease = self._lease, self._lease + free
+        self.fetched = leasing.fetch(
+            self.broker, "w", number, free, queues.split(), endings, **options
+        )
+        parcels = enumerate(self.fetched.parcels, number)
+        return [Started(leasing.lease_id("w", n), parcel, self.t) for n, parcel in parcels]
+
+    def start(self, free=1, queues="q", endings=(), **options):
+        """Fetches as a worker does: again, for as long as the broker says that it is behind."""
+        started = []
+        for _ in range(10_000):
+            asked = min(CALL_LEASES, free - len(started))
+            got = self.fetch(asked, queues, endings, **options)
+            started, endings = started + got, ()
+            if len(started) == free or (self.fetched.again_in_s != 0 and len(got) < asked):
+                return started
+        raise AssertionError("the broker asks for fetch after fetch")
+
+    def ending(self, task, outcome="succeeded", detail=""):
+        return Ending(task.lease, outcome, round((self.t - task.at) * 1e6), detail)
+
+    def finish(self, *tasks, outcome="succeeded", detail=""):
+        for at in range(0, len(tasks), CALL_LEASES):
+            self.fetch(0, "", [self.ending(t, outcome, detail) for t in tasks[at:][:CALL_LEASES]])
+
+    def renew(self, *tasks):
+        return leasing.renew(self.broker, [(t.lease, self.ending(t).took_us) for t in tasks])
+
+    def sweep(self, queues="q"):
+        for _ in range(10_000):
+            swept = leasing.sweep(self.broker, Card("w", "host", 1, queues.split(), ""), 15)
+            if swept.again_in_s != 0:
+                return swept
+        raise AssertionError("the broker asks for round after round")
+
+    def pass_time(self, seconds, renewing=(), queues="q"):
+        """Time passes while some worker makes its rounds."""
+        until = self.t + seconds
+        self.sweep(queues)
+        while self.t < until:
+            self.t = min(until, self.t + self.policy.lease / 4)
+            if renewing:
+                self.renew(*renewing)
+            self.sweep(queues)
+
+    def drain(self, queues="q", seconds=0.01):
+        """Runs all that can start, one task at a time, and returns those tasks."""
+        ran = []
+        while got := self.start(1, queues, [self.ending(task) for task in ran[-1:]]):
+            ran += got
+            self.t += seconds
+        return ran
+
+    def reports(self, queue="q"):
+        """Takes every report, as (kind, task id or run id)."""
+        found, claim = [], ""
+        while True:
+            settled, claim = claim, f"c{next(self._ids)}"
+            if not (claimed := leasing.claim_reports(self.broker, queue, claim, settled)):
+                return found
+            for kind, text in claimed:
+                found.append(
+                    (kind, text.decode() if kind == "then" else Parcel.parse(text).task_id)
+                )
+
+    def key(self, name):
+        return f"{{fq}}:{name}"
+
+    def take_wake_up(self, queue="q"):
+        return bool(self.redis.delete(self.key(f"q:{queue}:wake")))
+
+    def queue(self, name="q"):
+        return defaultdict(int, json.loads(self.redis.get(self.key(f"q:{name}")) or "{}"))
+
+    def tenant(self, name, queue="q"):
+        stored = self.redis.hget(self.key(f"q:{queue}:tenants"), name)
+        return defaultdict(int, json.loads(stored or "{}"))
+
+    def counts(self, queue="q"):
+        stored = self.redis.hgetall(self.key(f"q:{queue}:counts"))
+        return Counter({name.decode(): int(count) for name, count in stored.items()})
+
+    def assert_balanced(self, name="q"):
+        queue, counts = self.queue(name), self.counts(name)
+        ends = ("finished:", "expired", "revoked", "dead", "ejected")
+        ended = sum(count for counter, count in counts.items() if counter.startswith(ends))
+        assert counts["accepted"] == queue["queued"] + queue["scheduled"] + queue["running"] + ended
+
+    def assert_clean(self, queues="q"):
+        """Nothing is counted, and no key is left but shared ones and those that expire."""
+        self.sweep(queues)
+        allowed = {*SHARED_KEYS}
+        for name in self.policy.resources:
+            allowed |= {f"r:{name}", f"r:{name}:samples", f"r:{name}:controller"}
+        for name in queues.split():
+            self.reports(name)
+            self.assert_balanced(name)
+            figures = ("queued", "scheduled", "running", "held", "bytes", "waiting_tenants")
+            assert {f: n for f in figures if (n := self.queue(name)[f])} == {}
+            allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
+        lasting = {key.decode() for key in self.redis.keys() if self.redis.pttl(key) == -1}
+        assert lasting - set(map(self.key, allowed)) == set()
+
+
+class Pool:
+    """Slots that run each task for as long as its payload says, and renew once a second."""
+
+    def __init__(self, world, slots, queues="q"):
+        self.world, self.slots, self.queues = world, slots, queues
+        self.running, self.starts = {}, []
+
+    @staticmethod
+    def ends_at(task):
+        return task.at + float(task.parcel.payload)
+
+    def pull(self):
+        world = self.world
+        ended = [task for task in self.running.values() if self.ends_at(task) <= world.t]
+        for task in ended:
+            del self.running[task.lease]
+        free = self.slots - len(self.running)
+        started = world.start(free, self.queues, map(world.ending, ended)) if free else []
+        self.running.update({task.lease: task for task in started})
+        self.starts += started
+        again_s = world.fetched.again_in_s if len(started) < free else None
+        self.again_at = world.t + again_s if again_s else float("inf")
+
+    def next_at(self):
+        return min([self.again_at, *map(self.ends_at, self.running.values())])
+
+    def seconds_by_tenant(self, start, end):
+        used = Counter()
+        for task in self.starts:
+            used[task.tenant] += max(0, min(end, self.ends_at(task)) - max(start, task.at))
+        return used
+
+
+def play(world, pools, until, events=(), after_each=lambda: None):
+    """Runs the pools up to a time. An event is (time, function)."""
+    pools = pools if isinstance(pools, list) else [pools]
+    due = [(at, n, action) for n, (at, action) in enumerate(events)]
+    heapq.heapify(due)
+    beat_at = world.t + 1
+    while True:
+        while due and due[0][0] <= world.t:
+            heapq.heappop(due)[2]()
+        if world.t >= beat_at:
+            beat_at += 1
+            world.renew(*(task for pool in pools for task in pool.running.values()))
+        for pool in pools + pools[:-1]:
+            pool.pull()
+        after_each()
+        if world.t >= until:
+            return
+        world.t = min(until, beat_at, *(p.next_at() for p in pools), *(e[0] for e in due[:1]))
+
+
+@pytest.fixture(scope="session")
+def shared_server():
+    with local_server(program=PROGRAM) as server:
+        yield server
+
+
+@pytest.fixture
+def world(shared_server):
+    made = World(shared_server.url)
+    made.redis.flushall()
+    yield made
+    made.close()
