@@ -27,6 +27,25 @@ def _pairs(flat: Sequence[bytes]) -> Iterator[tuple[str, int]]:
         yield unescape(name), int(float(number))
 
 
+def _highest(boards: Iterable[Sequence[bytes]]) -> list[str]:
+    """The tenants on these minutes' boards, by the sum of their scores."""
+    sums: Counter[str] = Counter()
+    for board in boards:
+        for name, score in zip(board[::2], board[1::2], strict=True):
+            if name != _WHOLE_QUEUE:
+                sums[unescape(name)] += int(float(score))
+    return [name for name, _ in sums.most_common()]
+
+
+def _by_figure(scores: Sequence[bytes | None]) -> list[int]:
+    """Sums each figure's minutes."""
+    minutes = stats.RECENT_MINUTES
+    return [
+        sum(int(float(score or 0)) for score in scores[at : at + minutes])
+        for at in range(0, len(scores), minutes)
+    ]
+
+
 def _histogram(counts: Counter[str], name: str) -> stats.Histogram:
     bounds = {f"{bound / 1000:g}": f"{name}:{bound}" for bound in _BUCKETS_MS}
     bounds["+Inf"] = f"{name}:inf"
@@ -78,16 +97,22 @@ class _QueueReading:
     def _notable(self) -> list[str]:
         """The oldest, the shed, the busiest, the most refused, and then any others that fit."""
         keys, most = self._broker.keys, self._most
-        leaders = self._recent_keys("busy")[::-1] + self._recent_keys("refused")[::-1]
+        leaders = self._recent_keys("busy") + self._recent_keys("refused")
         _, paused, (_, page), *tops = self._broker.read(
             ("SRANDMEMBER", keys.paused, most),
             ("HSCAN", keys.queue(self._name, "tenants"), 0, "COUNT", most),
-            *(("ZREVRANGE", key, 0, min(most, _PAGE)) for key in leaders),
+            *(("ZREVRANGE", key, 0, min(most, _PAGE), "WITHSCORES") for key in leaders),
         )
-        tops = [[name for name in top if name != _WHOLE_QUEUE] for top in tops]
-        groups = [list(self._oldest), list(self._due), self._shed]
-        groups += ([unescape(name) for name in names] for names in (*tops, paused, page[::2]))
-        in_turn = itertools.chain.from_iterable(itertools.zip_longest(*groups))
+        since = {name: min(times) for name, times in self._due.items()}
+        since.update((name, min(at, since.get(name, at))) for name, at in self._oldest.items())
+        groups = (
+            sorted(since, key=since.__getitem__),
+            self._shed,
+            _highest(tops[: stats.RECENT_MINUTES]),
+            _highest(tops[stats.RECENT_MINUTES :]),
+            sorted(map(unescape, paused)),
+        )
+        in_turn = itertools.chain(*itertools.zip_longest(*groups), map(unescape, page[::2]))
         return list(dict.fromkeys(name for name in in_turn if name))
 
     def _read_tenants(self, names: list[str]) -> Iterator[tuple[str, stats.TenantStats]]:
@@ -98,11 +123,7 @@ class _QueueReading:
             *(("ZMSCORE", key, *ids) for figure in _FIGURES for key in self._recent_keys(figure)),
         )
         for name, record, override, *row in zip(names, records, overrides, *scores, strict=True):
-            minutes = stats.RECENT_MINUTES
-            recent = [
-                sum(int(float(score or 0)) for score in row[at : at + minutes])
-                for at in range(0, len(row), minutes)
-            ]
+            recent = _by_figure(row)
             state = defaultdict(int, json.loads(record or "{}"))
             if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
                 yield name, self._tenant(name, state, Override.parse(override), recent)
@@ -124,6 +145,7 @@ class _QueueReading:
             oldest_age=0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000,
             weight=self._policy._tenant(name, override.layer).weight or 1,
             held_by="pause" if is_paused else "rate" if is_held else None,
+            held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["capped"]),
             resources=sorted(map(unescape, gates)),
             shed_level=state["shed"] if state["queued"] or state["running"] else 0,
@@ -142,6 +164,17 @@ class _QueueReading:
                 found.update(itertools.islice(page, full - len(found)))
         return dict(sorted(found.items(), key=lambda row: (-row[1].oldest_age, -row[1].queued)))
 
+    def _why_late(
+        self, late: int, stalled_for: float, has_worker: bool, oldest: stats.TenantStats | None
+    ) -> stats.LateCause:
+        if not has_worker:
+            return "no_worker"
+        # A tenant at its own max_running starts nothing, however healthy the queue is.
+        is_capped = late <= 1 and oldest is not None and oldest.at_max_running
+        if stalled_for >= self._alert_age and not is_capped:
+            return "stalled"
+        return "many_tenants" if late > 1 else "one_tenant"
+
     def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
         state, tenants = self.state, self._tenants(named)
         ages = {name: max(0, self._now_ms - at) / 1000 for name, at in self._oldest.items()}
@@ -154,19 +187,24 @@ class _QueueReading:
         oldest = None if state["paused"] else max(ages, key=ages.__getitem__, default=None)
         held = state["held"] + sum(min(t.held, len(self._due[n])) for n, t in unmoved.items())
         queued = state["queued"] + self._due_count
-        recent = self._recent_keys("served") + self._recent_keys("busy")
+        age = ages[oldest] if oldest else 0
+        stalled_for = min(age, max(0, self._now_ms - state["started_at"]) / 1000)
+        cause = self._why_late(late, stalled_for, bool(workers), tenants.get(oldest or ""))
+        recent = (key for figure in _FIGURES for key in self._recent_keys(figure))
         _, *totals = self._broker.read(*(("ZSCORE", key, _WHOLE_QUEUE) for key in recent))
-        sums = [int(float(total or 0)) for total in totals]
+        served, busy_ms, refused = _by_figure(totals)
         return stats.QueueStats(
             queued=queued,
             held=queued if state["paused"] else held,
             scheduled=max(0, state["scheduled"] - self._due_count),
             running=state["running"],
             queued_bytes=state["bytes"],
-            oldest_age=ages[oldest] if oldest else 0,
-            oldest_tenant=oldest if oldest and ages[oldest] else None,
+            oldest_age=age,
+            oldest_tenant=oldest if age else None,
             alert_age=self._alert_age,
+            late=cause if age >= self._alert_age else None,
             late_tenants=0 if state["paused"] else late,
+            stalled_for=stalled_for,
             waiting_tenants=max(state["waiting_tenants"], len(self._due)),
             tenant_count=self._tenant_count,
             workers=len(workers),
@@ -175,8 +213,9 @@ class _QueueReading:
             patient=self._policy._queue(self._name).patient,
             shed_level=max((tenant.shed_level for tenant in tenants.values()), default=0),
             unreported=self._unreported,
-            recent_served=sum(sums[: stats.RECENT_MINUTES]),
-            recent_seconds=sum(sums[stats.RECENT_MINUTES :]) / 1000,
+            recent_served=served,
+            recent_seconds=busy_ms / 1000,
+            recent_refused=refused,
             totals=_totals(self._counts),
             tenants=tenants,
         )
@@ -205,6 +244,17 @@ def _resource(broker: Broker, name: str, policy: ResourcePolicy) -> stats.Resour
     )
 
 
+def overrides(broker: Broker) -> dict[str, Override]:
+    """Every tenant that has an override or is paused."""
+    found: dict[str, Override] = {}
+    cursor = b"0"
+    while True:
+        _, (cursor, page) = broker.read(("HSCAN", broker.keys.overrides, cursor, "COUNT", _PAGE))
+        found.update(zip(map(unescape, page[::2]), map(Override.parse, page[1::2]), strict=True))
+        if cursor == b"0":
+            return dict(sorted(found.items()))
+
+
 def inspect(
     broker: Broker, *, queues: Iterable[str] = (), most: int = 1000, named: Iterable[str] = ()
 ) -> stats.Stats:
@@ -213,6 +263,7 @@ def inspect(
     Each lists its `most` notable tenants, and those of `named` that have work or lately had some.
     """
     keys, policy, named = broker.keys, broker.policy(), list(named)
+    most = max(1, most)  # To Redis, the first 0 of a range would be all of it.
     now_ms, known, cards, dead = broker.read(
         ("SMEMBERS", keys.queues),
         ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 # The figures named `recent_` cover this minute and the four before it.
 RECENT_MINUTES = 5
+# Why a queue is late. The last is a ticket, and the others are a page.
+LateCause = Literal["no_worker", "stalled", "many_tenants", "one_tenant"]
 
 
 class _Figures(BaseModel):
@@ -22,6 +24,7 @@ class TenantStats(_Figures):
     oldest_age: float
     weight: float
     held_by: Literal["pause", "rate"] | None
+    held_for: float
     at_max_running: bool
     resources: list[str]
     shed_level: int
@@ -66,7 +69,10 @@ class QueueStats(_Figures):
     oldest_age: float
     oldest_tenant: str | None
     alert_age: float
+    late: LateCause | None
     late_tenants: int
+    # How long work has waited with no task starting.
+    stalled_for: float
     waiting_tenants: int
     tenant_count: int
     workers: int
@@ -77,6 +83,7 @@ class QueueStats(_Figures):
     unreported: int
     recent_served: int
     recent_seconds: float
+    recent_refused: int
     totals: Totals
     tenants: dict[str, TenantStats]
 

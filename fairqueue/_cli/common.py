@@ -20,12 +20,23 @@ from redis import exceptions
 from fairqueue._app import FairQueue, attached
 from fairqueue._broker.client import UNREACHABLE
 from fairqueue._errors import LayoutError, PolicyError
-from fairqueue.monitoring._words import printable, without_passwords
+from fairqueue._policy import units
+from fairqueue._policy.explain import did_you_mean
+from fairqueue.monitoring._watch import Watch
+from fairqueue.monitoring._words import address, printable, without_passwords
 
 _NAME_THE_APP = "Name it as you do for Celery, before the command: fairqueue -A tasks status"
 _INSTALLED = re.compile(r"site-packages|dist-packages|^<")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+def valid_tenant(text: str) -> str:
+    """The type of an argument that names a tenant."""
+    if (parsed := units.parse_tenant(text)) is None:
+        raise ValueError("a tenant id cannot be empty")
+    return parsed
 
 
 class Failure(click.ClickException):
@@ -101,7 +112,7 @@ class Session:
 
     def describe(self, error: Exception) -> str:
         """What went wrong with Redis, and what to do."""
-        where = f"Redis at {self.fq._server.describe()}" if "fq" in vars(self) else "Redis"
+        where = f"Redis at {address(self.fq._server.describe())}" if "fq" in vars(self) else "Redis"
         said = str(error).rstrip(".")
         if isinstance(error, exceptions.AuthenticationError):
             return f"{where} refused the login: {said}. Check the user and password in broker_url."
@@ -124,9 +135,34 @@ def fair_queue() -> FairQueue:
     except ValueError:
         # The parser's own message quotes the part that it could not read, which may be a password.
         raise Failure(
-            "The app's broker_url is not a valid URL. Percent-encode any / ? # or @ in its password."
+            "broker_url is not a valid URL. Percent-encode any / ? # or @ in its password."
         ) from None
     return fq
+
+
+def known_queues(fq: FairQueue, only: str | None = None) -> list[str]:
+    """Every queue, or just the one that the user named, which must exist."""
+    names = Watch(fq).queue_names()
+    if only is None:
+        return names
+    if only not in names:
+        raise Failure(f"There is no queue {only!r}; {did_you_mean(only, names, 'queues')}")
+    return [only]
+
+
+def confirm(question: str, yes: bool) -> None:
+    try:
+        is_sure = yes or click.confirm(question)
+    except click.Abort:
+        raise Failure(
+            "There was no answer, so nothing was changed. In a script, add --yes."
+        ) from None
+    if not is_sure:
+        raise Failure("Nothing was changed.")
+
+
+def warn(message: str) -> None:
+    click.echo(f"Warning: {printable(message)}", err=True)
 
 
 def print_json(value: Any) -> None:

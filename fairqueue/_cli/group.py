@@ -8,10 +8,25 @@ from typing import Any
 import click
 
 from fairqueue._cli.common import Session
+from fairqueue._policy.explain import did_you_mean
 
 # Each command is the attribute of its own name in a module of this package.
 _MODULES = {
     "status": "status",
+    "top": "top",
+    "why": "status",
+    "check": "status",
+    "exporter": "exporter",
+    "tenant": "tenant",
+    "pause": "control",
+    "resume": "control",
+    "purge": "control",
+    "eject": "control",
+    "dead": "dead",
+    "fleet": "fleet",
+    "worker": "fleet",
+    "validate": "policy",
+    "schema": "policy",
     "demo": "demo",
     "simulate": "simulate",
     "record": "simulate",
@@ -28,6 +43,15 @@ class _Commands(click.Group):
         module = importlib.import_module(f"fairqueue._cli.{_MODULES[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        if args[0] not in _MODULES and not ctx.resilient_parsing:
+            ctx.fail(
+                f"There is no command {args[0]!r}; {did_you_mean(args[0], _MODULES, 'commands')}"
+            )
+        return super().resolve_command(ctx, args)
 
     def invoke(self, ctx: click.Context) -> Any:
         with ctx.ensure_object(Session).explaining():

@@ -1,19 +1,89 @@
-"""`fairqueue status`."""
+"""`fairqueue status`, `check` and `why`."""
 
 from __future__ import annotations
 
+import sys
+
 import click
 
-from fairqueue._cli.common import fair_queue, json_option, print_json
+from fairqueue._cli import tables
+from fairqueue._cli.common import (
+    Failure,
+    fair_queue,
+    json_option,
+    known_queues,
+    print_json,
+    session,
+    valid_tenant,
+)
+from fairqueue.monitoring._lateness import EXIT_CODES, findings
+from fairqueue.monitoring._shares import recent_shares
+from fairqueue.monitoring._watch import Watch
+from fairqueue.monitoring._why import reasons
 
 
 @click.command()
+@click.option(
+    "--tenants",
+    type=click.IntRange(0),
+    metavar="N",
+    help="How many tenants to list for each queue.  [default: 10, or 1000 with --json]",
+)
 @json_option
-def status(as_json: bool) -> None:
+def status(tenants: int | None, as_json: bool) -> None:
     """Show what waits, for how long, and whose it is."""
-    stats = fair_queue().stats()
+    watch = Watch(fair_queue())
+    most = tenants if tenants is not None else 1000 if as_json else 10
     if as_json:
-        print_json(stats.model_dump())
+        print_json(watch.stats(most).model_dump())
         return
-    for name, queue in stats.queues.items():
-        click.echo(f"{name!r}: {queue.queued} queued, the oldest for {queue.oldest_age:.1f}s")
+    stats = watch.stats(max(most, 200))
+    shares = {name: recent_shares(queue) for name, queue in stats.queues.items()}
+    notes = [*tables.refusals(stats), *tables.warnings(stats, watch.stock_tasks(stats.queues))]
+    console = tables.console()
+    for part in (*tables.overview(stats, shares, most), "", tables.legend(), *notes):
+        console.print(part)
+
+
+@click.command()
+@click.option("-Q", "--queue", metavar="QUEUE", help="Check only this queue.")
+@json_option
+def check(queue: str | None, as_json: bool) -> None:
+    """Exit 0, 1 or 2 by whether work is late.
+
+    1 is a ticket: one tenant is past alert_age. 2 is a page: several tenants are, a late queue is
+    not moving or has no worker, or the check itself failed.
+    """
+    try:
+        with session().explaining():
+            watch = Watch(fq := fair_queue())
+            names, stats = known_queues(fq, queue), watch.stats(most=10)
+            found = [f for f in findings(stats, watch.stock_tasks(names)) if f.queue in names]
+    except Failure as failure:
+        # Not knowing must not pass for a ticket.
+        if as_json:
+            print_json({"severity": "page", "error": failure.message, "queues": []})
+        else:
+            click.echo(f"PAGE: {failure.message}")
+        sys.exit(EXIT_CODES["page"])
+    severity = found[0].severity if found else "ok"
+    if as_json:
+        print_json({"severity": severity, "queues": [finding._asdict() for finding in found]})
+    else:
+        lines = [f"{finding.severity.upper()}: {finding.message}" for finding in found]
+        click.echo("\n".join(lines) or "OK: There is no fair queue to check.")
+    sys.exit(EXIT_CODES[severity])
+
+
+@click.command()
+@click.argument("tenant", type=valid_tenant)
+@json_option
+def why(tenant: str, as_json: bool) -> None:
+    """Say what a tenant's work waits for."""
+    watch = Watch(fair_queue())
+    found = reasons(watch.stats(most=1, named=[tenant]), tenant, watch.settings(tenant))
+    if as_json:
+        print_json({"tenant": tenant, "queues": [reason._asdict() for reason in found]})
+    else:
+        sentences = "\n".join(reason.message for reason in found)
+        click.echo(sentences or f"Tenant {tenant!r} has no work in any queue, and had none lately.")

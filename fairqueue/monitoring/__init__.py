@@ -1,1 +1,5 @@
-"""Prometheus metrics for a fairqueue app."""
+"""Prometheus metrics for an app's own registry."""
+
+from fairqueue.monitoring._collector import Collector
+
+__all__ = ["Collector"]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 _PASSWORDS = re.compile(r"(://[^:/@\s]*:)[^\s;]*(?=@)|(password=)[^&;\s]*", re.IGNORECASE)
+_STEPS = ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s"))
 
 
 def printable(text: str) -> str:
@@ -16,3 +17,22 @@ def printable(text: str) -> str:
 
 def without_passwords(text: str) -> str:
     return _PASSWORDS.sub(lambda found: f"{found[1] or found[2]}**", text)
+
+
+def address(url: str) -> str:
+    """A broker's URL with no login and no query, either of which may hold a secret."""
+    return re.sub(r"(?<=://)[^;]*@|\?[^;]*|/+$", "", url)
+
+
+def span(seconds: float) -> str:
+    """A duration in at most six characters."""
+    if seconds < 59.95:
+        return f"{seconds:.1f}".removesuffix(".0") + "s"
+    whole = round(seconds)
+    size, unit, part, small = next(step for step in _STEPS if whole >= step[0])
+    rest = whole % size // part
+    return f"{whole // size}{unit}" + (f"{rest:02}{small}" if rest else "")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -1,0 +1,111 @@
+"""`fairqueue pause`, `resume`, `purge` and `eject`."""
+
+from __future__ import annotations
+
+import click
+
+from fairqueue._broker import admin
+from fairqueue._celery.reporting import Reporter
+from fairqueue._cli.common import confirm, fair_queue, known_queues, valid_tenant, warn, yes_option
+from fairqueue.monitoring._watch import Watch
+from fairqueue.monitoring._words import counted
+
+_tenant_option = click.option(
+    "-t", "--tenant", type=valid_tenant, metavar="TENANT", help="The tenant."
+)
+_queue_option = click.option("-Q", "--queue", metavar="QUEUE", help="The queue.")
+# A bare name could be either, and acting on the wrong one would do harm. It gets this advice.
+_bare_name = click.argument("bare", metavar="", nargs=-1)
+_NAME_ONE = "Say which it is: --tenant TENANT or --queue QUEUE."
+
+
+def _set_paused(tenant: str | None, queue: str | None, bare: tuple[str, ...], paused: bool) -> None:
+    if bare or (tenant is None) == (queue is None):
+        raise click.UsageError(_NAME_ONE)
+    fq = fair_queue()
+    queues = known_queues(fq, queue)
+    if queue is None:
+        admin.pause_tenant(fq._broker, str(tenant), paused)
+    elif paused and not fq._broker.policy()._queue(queue).enabled:
+        raise click.UsageError(f"Queue {queue!r} has enabled = false, so it cannot be paused.")
+    else:
+        admin.pause_queue(fq._broker, queue, paused)
+    waiting = counted(sum(admin.count_waiting(fq._broker, q, tenant) for q in queues), "task")
+    subject = f"tenant {tenant!r}" if tenant else f"queue {queue!r}"
+    click.echo(f"{'Paused' if paused else 'Resumed'} {subject}, which has {waiting} waiting.")
+
+
+@click.command()
+@_tenant_option
+@_queue_option
+@_bare_name
+def pause(tenant: str | None, queue: str | None, bare: tuple[str, ...]) -> None:
+    """Stop starting a tenant's or a queue's tasks.
+
+    Running tasks finish, and new ones are still accepted.
+    """
+    _set_paused(tenant, queue, bare, True)
+
+
+@click.command()
+@_tenant_option
+@_queue_option
+@_bare_name
+def resume(tenant: str | None, queue: str | None, bare: tuple[str, ...]) -> None:
+    """Undo a pause."""
+    _set_paused(tenant, queue, bare, False)
+
+
+@click.command()
+@_tenant_option
+@_queue_option
+@yes_option
+@_bare_name
+def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...]) -> None:
+    """Revoke a tenant's or a queue's waiting tasks.
+
+    With both options, it revokes that tenant's tasks in that queue. Running tasks finish.
+    """
+    if bare or (tenant is None and queue is None):
+        raise click.UsageError(_NAME_ONE)
+    fq = fair_queue()
+    broker, queues = fq._broker, known_queues(fq, queue)
+    whose = f" of tenant {tenant!r}" * bool(tenant) + f" in queue {queue!r}" * bool(queue)
+    # A task may have a result backend of its own, and must be known for that to be told.
+    fq._app.loader.import_default_modules()
+    revoked = 0
+    if waiting := sum(admin.count_waiting(broker, name, tenant) for name in queues):
+        confirm(f"Revoke {counted(waiting, 'waiting task')}{whose}? This cannot be undone.", yes)
+        revoked = sum(admin.purge(broker, name, tenant) for name in queues)
+    # Also with nothing to revoke, so that a purge that was interrupted can be finished.
+    for name in queues:
+        Reporter(fq._app, broker).drain(name)
+    click.echo(f"Revoked {counted(revoked, 'task')}{whose}.")
+    if stock := sum(Watch(fq).stock_tasks(queues).values()):
+        warn(f"Stock Celery's lists still have {counted(stock, 'task')}; see `celery purge`.")
+
+
+@click.command()
+@click.argument("queue", required=False)
+def eject(queue: str | None) -> None:
+    """Move waiting tasks to stock Celery's lists, for a rollback."""
+    fq = fair_queue()
+    names, stats, policy = known_queues(fq, queue), Watch(fq).stats(most=1), fq._broker.policy()
+    for name in names:
+        takers = [
+            worker
+            for worker in stats.workers
+            # A worker with another policy may not have `enabled = false` yet.
+            if name in worker.queues
+            and (policy._queue(name).enabled or worker.policy != policy._fingerprint)
+        ]
+        moved = fq._adoption.eject(name)
+        click.echo(f"Moved {counted(moved, 'task')} of queue {name!r} to stock Celery's list.")
+        if takers:
+            warn(
+                f"Queue {name!r} has {counted(len(takers), 'live fairqueue worker')} that will "
+                "take the tasks straight back in. Set enabled = false for the queue in every "
+                "worker's policy, or stop the workers, and eject again."
+            )
+        elif name in stats.queues and (running := stats.queues[name].running):
+            warn(f"Queue {name!r} has {counted(running, 'running task')}; eject again afterwards.")

@@ -1,0 +1,178 @@
+"""Draws the broker's state for `status` and `top`, within 80 columns."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, Stats, TenantStats
+from fairqueue.monitoring._lateness import findings, lacks_worker
+from fairqueue.monitoring._shares import Shares, weighted_shares
+from fairqueue.monitoring._words import counted, printable, span
+
+_STYLES = {"page": "bold red", "ticket": "yellow", "ok": "yellow"}
+_NAME_WIDTH = 48
+
+
+def console() -> Console:
+    return Console(markup=False, emoji=False, highlight=False)
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that neither rich nor the terminal interprets."""
+    return Text(printable(text), style)
+
+
+def table(headings: str, rows: Iterable[Sequence[object]], words: Sequence[int] = (0,)) -> Table:
+    """Columns hold figures, which are never cut, except for those in `words`, which fold."""
+    made = Table(box=None, pad_edge=False, padding=(0, 1, 0, 0), header_style="bold")
+    for at, heading in enumerate(headings.split()):
+        if at in words:
+            made.add_column(heading, overflow="fold")
+        else:
+            made.add_column(heading, justify="right", no_wrap=True)
+    for row in rows:
+        made.add_row(*(cell if isinstance(cell, Text) else plain(str(cell)) for cell in row))
+    return made
+
+
+def _count(count: int) -> str:
+    return f"{count:,}" if count < 10**6 else f"{count / 10**6:.{1 if count < 10**8 else 0}f}M"
+
+
+def _age(age: float, alert_age: float) -> Text:
+    return Text(span(age) if age else "-", "bold red" if age >= alert_age else "")
+
+
+def _percent(share: float | None) -> str:
+    return "-" if share is None else f"{share:.0%}"
+
+
+def _queue_state(queue: QueueStats) -> Text:
+    if lacks_worker(queue):
+        return Text("NO WORKER", "bold red")
+    if queue.late:
+        style = "yellow" if queue.late == "one_tenant" else "bold red"
+        return Text("STALLED" if queue.late == "stalled" else "LATE", style)
+    if queue.paused or queue.shed_level:
+        return Text("paused" if queue.paused else f"shed {queue.shed_level}", "yellow")
+    return Text("ok", "green")
+
+
+def _queues(stats: Stats) -> Table:
+    rows = (
+        (
+            name,
+            _age(queue.oldest_age, queue.alert_age),
+            *map(_count, (queue.queued, queue.held, queue.scheduled)),
+            f"{queue.running}/{queue.slots}",
+            *map(_count, (queue.workers, queue.recent_served, queue.recent_refused)),
+            _queue_state(queue),
+        )
+        for name, queue in stats.queues.items()
+    )
+    return table("QUEUE AGE QUEUED HELD SCHED RUN WORKERS SERVED REFUSED STATE", rows)
+
+
+def _tenant_state(tenant: TenantStats) -> str:
+    if tenant.held_by:
+        return "paused" if tenant.held_by == "pause" else "held"
+    if tenant.shed_level:
+        return f"shed {tenant.shed_level}"
+    return "capped" if tenant.at_max_running and tenant.queued else ""
+
+
+def _tenants(name: str, queue: QueueStats, shares: Shares, most: int) -> Iterator[RenderableType]:
+    fair, shown = weighted_shares(queue), _worth_showing(queue, most)
+    rows = (
+        (
+            tenant_id if len(tenant_id) <= _NAME_WIDTH else f"{tenant_id[:_NAME_WIDTH]}...",
+            _age(tenant.oldest_age, queue.alert_age),
+            *map(_count, (tenant.queued, tenant.running)),
+            f"{tenant.weight:g}",
+            *(_percent(share.get(tenant_id)) for share in (fair, shares)),
+            *map(_count, (tenant.recent_served, tenant.recent_refused)),
+            _tenant_state(tenant),
+        )
+        for tenant_id, tenant in queue.tenants.items()
+        if tenant_id in shown
+    )
+    total = max(queue.tenant_count, len(queue.tenants))
+    part = f" ({len(shown)} of {total:,})" if total > len(shown) else ""
+    yield plain(f"Tenants of {name}{part}", "bold cyan")
+    yield table("TENANT AGE QUEUED RUN WEIGHT FAIR SHARE SERVED REFUSED STATE", rows)
+
+
+def _worth_showing(queue: QueueStats, most: int) -> set[str]:
+    """The oldest, with room kept for the busiest, the most refused and the most held."""
+    tenants, leaders = queue.tenants, []
+    for figure in ("recent_seconds", "recent_refused", "held"):
+        values = {name: getattr(tenant, figure) for name, tenant in tenants.items()}
+        ranked = sorted(values, key=values.__getitem__, reverse=True)
+        leaders += [name for name in ranked[: most // 5] if values[name]]
+    return set(list(dict.fromkeys([*leaders, *tenants]))[:most])
+
+
+def _resources(stats: Stats) -> Table:
+    rows = (
+        (
+            name,
+            str(resource.in_use),
+            str(resource.limit or "-"),
+            f"{resource.rate:.3g}/s" if resource.rate else "-",
+            str(resource.waiting_callers),
+            span(resource.pushed_back_for) if resource.pushed_back_for else "-",
+            Text(resource.breaker, "" if resource.breaker == "closed" else "bold red"),
+        )
+        for name, resource in stats.resources.items()
+    )
+    return table("RESOURCE USED LIMIT RATE WAITING PUSHBACK BREAKER", rows)
+
+
+def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
+    for finding in findings(stats, stock):
+        queue = stats.queues[finding.queue]
+        if queue.late or lacks_worker(queue) or (stock.get(finding.queue) and not queue.workers):
+            yield plain(f"! {finding.message}", _STYLES[finding.severity])
+    if stats.dead:
+        dead = counted(stats.dead, "dead task")
+        yield plain(
+            f"! There {'is' if stats.dead == 1 else 'are'} {dead}: see `fairqueue dead list`.",
+            "yellow",
+        )
+    if len(stats.policies) > 1:
+        sides = (
+            f"{policy} ({', '.join(users[:3])}{f' and {len(users) - 3} more' if users[3:] else ''})"
+            for policy, users in stats.policies.items()
+        )
+        yield plain(f"! Processes disagree on the policy: {'; '.join(sides)}.", "yellow")
+
+
+def refusals(stats: Stats) -> Iterator[Text]:
+    for name, queue in stats.queues.items():
+        kinds = {"Refused": queue.totals.refused, "Passed by dry_run": queue.totals.would_refuse}
+        for title, counts in kinds.items():
+            if counts:
+                parts = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
+                yield plain(f"{title} in {name}, ever: {parts}")
+
+
+def overview(stats: Stats, shares: Mapping[str, Shares], most: int) -> Iterator[RenderableType]:
+    """Tenants are listed for the queues that are in `shares`."""
+    yield _queues(stats)
+    if stats.resources:
+        yield from ("", _resources(stats))
+    for name, queue in stats.queues.items():
+        if queue.tenants and most and name in shares:
+            yield ""
+            yield from _tenants(name, queue, shares[name], most)
+
+
+def legend(share_window: str | None = None) -> Text:
+    recent = f"cover the last {RECENT_MINUTES} minutes"
+    if share_window:
+        return Text(f"SERVED and REFUSED {recent}, SHARE {share_window}. FAIR is by weight.", "dim")
+    return Text(f"SERVED, REFUSED and SHARE {recent}. FAIR is the share by weight.", "dim")

@@ -1,0 +1,46 @@
+"""One app's view of the broker, for the commands and the exporter. It never writes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import Protocol
+
+from fairqueue._broker import admin, inspector
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.stats import Stats
+from fairqueue._policy.model import TenantPolicy
+from fairqueue._transport.server import KombuServer
+
+
+class Watched(Protocol):
+    """A `FairQueue`, which is above this package and so cannot be named here."""
+
+    _broker: Broker
+    _server: KombuServer
+
+    def _task_queues(self) -> list[str]: ...
+
+
+class Watch:
+    def __init__(self, fq: Watched) -> None:
+        self._fq, self.broker = fq, fq._broker
+
+    def queue_names(self) -> list[str]:
+        known = admin.queue_names(self.broker)
+        return sorted({*known, *self._fq._task_queues(), *self.broker.policy().queues})
+
+    def stats(self, most: int, named: Iterable[str] = ()) -> Stats:
+        queues = self._fq._task_queues()
+        return inspector.inspect(self.broker, queues=queues, most=most, named=named)
+
+    def settings(self, tenant: str) -> TenantPolicy:
+        return self.broker.policy()._tenant(tenant, admin.read_override(self.broker, tenant).layer)
+
+    def stock_tasks(self, queues: Iterable[str]) -> dict[str, int]:
+        """What producers without fairqueue sent to fair queues, and no worker has taken in."""
+        policy, lists = self.broker.policy(), self._fq._server.stock_lists
+        return {
+            queue: sum(self.broker.read(*(("LLEN", key) for key in lists(queue)))[1:])
+            for queue in queues
+            if policy._queue(queue).enabled
+        }
