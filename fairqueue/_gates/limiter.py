@@ -7,6 +7,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -140,7 +141,24 @@ class Limiter:
     async def areserve(
         self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None
     ) -> Reservation:
-        return await asyncio.to_thread(self.reserve, key, cost, timeout=timeout)
+        # Whichever comes last, the reservation or the caller's cancellation, gives the cost back.
+        made: Future[Reservation] = Future()
+        loop = asyncio.get_running_loop()
+
+        def reserve() -> Reservation:
+            reservation = self.reserve(key, cost, timeout=timeout)
+            if made.set_running_or_notify_cancel():
+                made.set_result(reservation)
+            else:
+                reservation.cancel()
+            return reservation
+
+        try:
+            return await asyncio.to_thread(reserve)
+        except asyncio.CancelledError:
+            if not made.cancel():
+                loop.run_in_executor(None, lambda: made.result().cancel())
+            raise
 
     async def await_turn(
         self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None

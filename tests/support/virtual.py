@@ -190,7 +190,7 @@ class World:
             figures = ("queued", "scheduled", "running", "held", "bytes", "waiting_tenants")
             assert {f: n for f in figures if (n := self.queue(name)[f])} == {}
             allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
-        lasting = {key.decode() for key in self.redis.keys() if self.redis.pttl(key) == -1}
+        lasting = {key.decode() for key in self.redis.keys("*") if self.redis.pttl(key) == -1}
         assert lasting - set(map(self.key, allowed)) == set()
 
 

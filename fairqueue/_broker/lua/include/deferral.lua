@@ -7,7 +7,7 @@
 local PLACE_KEPT_MS = 1000
 
 local function deferral_of(t, allowance, cost)
-  local key, wait = P .. 'deferred:' .. t.id, allowance_wait(allowance, cost)
+  local key, wait = P .. 'deferred:' .. t.id, ceil(allowance_wait(allowance, cost) - 1e-6)
   local stored, line, mine = call('GET', key), {}, nil
   for _, turn in ipairs(stored and decode(stored) or {}) do
     if turn.queue == t.q.name or now <= turn.at + PLACE_KEPT_MS then
@@ -20,7 +20,7 @@ local function deferral_of(t, allowance, cost)
     wait = max(wait, min(PLACE_KEPT_MS, line[1].at - now + 1), min(50, now - line[1].at + 1))
   end
   if wait > 0 then
-    line[mine or #line + 1] = { queue = t.q.name, at = now + ceil(wait) }
+    line[mine or #line + 1] = { queue = t.q.name, at = now + wait }
   elseif mine then
     table.remove(line, mine)
   end
@@ -30,5 +30,5 @@ local function deferral_of(t, allowance, cost)
   elseif stored then
     call('DEL', key)
   end
-  return ceil(wait)
+  return wait
 end

@@ -21,8 +21,10 @@ local function view_of(state)
   view.oldest = not state.paused and view.oldest and max(view.oldest, state.since or 0) or nil
   view.held = is_held and state.queued or 0
   view.waiting = state.queued > 0 and 1 or 0
-  view.timer, view.shed = state.held_until, state.shed
-  view.debt = state.queued + state.scheduled + state.running == 0 and state.used or nil
+  -- A shed tenant is remembered until its level has lapsed, or an empty moment would let a flood in.
+  local is_idle = state.queued + state.scheduled + state.running == 0
+  view.timer, view.shed = state.held_until or is_idle and state.shed_until or nil, state.shed
+  view.debt = is_idle and not state.shed_until and state.used or nil
   return view
 end
 

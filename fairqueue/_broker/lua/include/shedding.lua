@@ -7,19 +7,30 @@
 -- A shed class is refused while the wait is above this many targets, so classes return in steps.
 local TOLERANCE = { [0] = 0.5, 1, 2 }
 
+-- Each stretch this long with no wait above the target lets one class back.
+local function calm_ms(t)
+  return max(1000, 4 * t.q.rules.target_wait)
+end
+
+local function set_level(t, level)
+  local state = t.state
+  state.shed = level > 0 and level or nil
+  state.shed_at, state.shed_until = now, state.shed and now + level * calm_ms(t)
+end
+
 local function observe_wait(t, waited)
   local state, target = t.state, t.q.rules.target_wait
   if waited > target then
     state.above = state.above or now - (waited - target)
     local level = min(3, floor((now - state.above) / target))
     if level > 0 and level >= (state.shed or 0) then
-      state.shed, state.shed_at = level, now
+      set_level(t, level)
     end
   else
     state.above = nil
-    local calm = state.shed and floor((now - state.shed_at) / max(1000, 4 * target)) or 0
+    local calm = state.shed and floor((now - state.shed_at) / calm_ms(t)) or 0
     if calm > 0 then
-      state.shed, state.shed_at = state.shed > calm and state.shed - calm or nil, now
+      set_level(t, state.shed - calm)
     end
   end
 end
@@ -56,7 +67,7 @@ local function shed_wait(t, importance)
   local wait = max(head_wait(t), state.queued * (state.gap or 0))
   if wait > target * TOLERANCE[importance] then
     if importance == state.shed - 1 then
-      state.shed_at = now
+      set_level(t, state.shed)
     end
     return max(target, wait - target)
   end

@@ -36,7 +36,11 @@ local function catch_up(q)
     id, queue.next_timer = first(q.key .. ':timers')
     if id and queue.next_timer <= now then
       call('ZREM', q.key .. ':timers', id)
-      load_tenant(q, id).state.held_until = nil
+      local state = load_tenant(q, id).state
+      state.held_until = nil
+      if state.shed_until and state.shed_until <= now then
+        state.shed, state.shed_until, state.above = nil, nil, nil
+      end
     end
   end
   if queue.rebasing then

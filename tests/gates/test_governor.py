@@ -1,0 +1,63 @@
+"""An adaptive limit, from the samples in Redis to the gate."""
+
+import pytest
+
+from fairqueue._broker import gates
+from fairqueue._gates.governor import govern
+from tests.support.virtual import scaled
+from tests.support.waiting import wait_for
+
+
+def wave(world, latency_of, outcome="succeeded"):
+    """Runs as many tasks as the limit lets in, and returns how many that was."""
+    if world.queue()["queued"] < 64:
+        world.fill(100, gate="llm")
+    started = world.start(64)
+    world.t += latency_of(len(started))
+    world.finish(*started, outcome=outcome)
+    govern(world.broker, "llm")
+    return len(started)
+
+
+@pytest.mark.parametrize("kind", ["aimd", "vegas", "gradient2"])
+def test_the_limit_settles_near_what_the_server_can_take(world, kind):
+    slow = {"slow": 0.2} if kind == "aimd" else {}
+    world.configure(resources={"llm": {"adaptive": kind, "max_limit": 64, **slow}})
+    limits = [wave(world, lambda calls: 0.1 * max(1, calls / 8)) for _ in range(scaled(200, 90))]
+    assert limits[0] == 1
+    assert 4 <= sorted(limits[-40:])[20] <= 20
+
+
+@pytest.mark.short
+@pytest.mark.parametrize(("outcome", "after"), [("timed_out", 18), ("failed", 20)])
+def test_a_drop_cuts_the_limit_and_the_tasks_own_error_does_not(world, outcome, after):
+    world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20, "min_limit": 5}})
+    assert [wave(world, lambda _: 1, outcome) for _ in range(2)] == [20, after]
+
+
+@pytest.mark.short
+def test_a_slow_call_counts_while_it_still_runs_and_only_once(world):
+    world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20, "slow": 2}})
+    world.send(gate="llm")
+    (task,) = world.start()
+    world.t = 2.1
+    govern(world.broker, "llm")
+    world.t = 30
+    world.finish(task)
+    govern(world.broker, "llm")
+    assert wave(world, lambda _: 1) == 18
+
+
+def test_of_two_governors_that_read_the_same_samples_only_one_writes(world):
+    world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20}})
+    samples = gates.read_samples(world.broker, "llm")
+    for limit in (7, 3):
+        gates.write_limit(world.broker, "llm", samples, {}, limit)
+    assert wave(world, lambda _: 1) == 7
+
+
+def test_slot_holders_alone_move_the_limit(world, make_fq):
+    fq = make_fq(world.url, {"resources": {"llm": {"adaptive": "aimd", "limit": 20}}})
+    with pytest.raises(TimeoutError), fq.slot("llm"):
+        raise TimeoutError
+    wait_for(lambda: fq.stats().resources["llm"].limit == 18)
