@@ -65,9 +65,9 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             problem = f"{given!r} is not a switch; write true or false"
         elif kind == "string_type":
             problem = f"{given!r} is not a name; write it in quotes"
-        elif kind == "model_type" and len(location) == 2:
+        elif kind == "dict_type" or (kind == "model_type" and len(location) == 2):
             problem = f"{given!r} is not a table; write [{location[0]}.NAME] and its keys below"
-        elif kind in ("model_type", "dict_type"):
+        elif kind == "model_type":
             problem = f"{given!r} is not a table; write [{'.'.join(location)}] and its keys below"
         else:
             problem = f"{given!r}: {detail['msg'].lower()}"

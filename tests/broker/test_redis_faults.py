@@ -137,3 +137,13 @@ def test_a_lost_index_is_rebuilt_without_waiting_for_later_rounds(world):
     world.redis.delete(world.key("q:q:rank:"))
     world.sweep()
     assert len(world.start(200)) == scaled(200, 20)
+
+
+def test_pauses_and_revokes_outlast_the_loss_of_the_meta_key(world):
+    admin.pause_tenant(world.broker, "paused", True)
+    admin.revoke(world.broker, ["revoked"])
+    world.redis.delete(world.key("meta"), *world.redis.keys("*:rules:*"))
+    world.sweep()
+    world.send("paused")
+    world.send(id="revoked")
+    assert world.start() == []

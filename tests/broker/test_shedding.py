@@ -132,7 +132,6 @@ def goodput(world, queue, overload=10):
 @pytest.mark.parametrize("order", ["fifo", "adaptive_lifo"])
 def test_goodput_holds_at_ten_times_capacity(world, order):
     in_time, busy, quiet = goodput(world, {"target_wait": 0.5, "order": order})
-    print(in_time, busy, quiet)
     assert in_time * busy > 0.9
     assert quiet == 1
 

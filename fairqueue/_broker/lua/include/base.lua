@@ -52,7 +52,7 @@ end
 
 -- The member with the least score, and that score.
 local function first(key)
-  local head = call('ZRANGE', key, 0, 0, 'WITHSCORES')
+  local head = call('ZRANGE', key, '0', '0', 'WITHSCORES')
   return head[1], tonumber(head[2])
 end
 

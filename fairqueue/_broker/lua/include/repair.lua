@@ -6,7 +6,13 @@
 -- Returns true if every lease has its time.
 local function repair_shared()
   if not meta[1] then
-    call('HSET', META, 'layout', LAYOUT, 'overrides', 1, 'revokes', 1)
+    call('HSET', META, 'layout', LAYOUT)
+  end
+  if not meta[2] and call('EXISTS', P .. 'overrides') == 1 then
+    call('HSET', META, 'overrides', 1)
+  end
+  if not meta[3] and call('EXISTS', P .. 'revoked') == 1 then
+    call('HSET', META, 'revokes', 1)
   end
   if call('HLEN', LEASES) <= 2 * call('ZCARD', LEASE_TIMES) then
     return true
