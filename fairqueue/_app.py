@@ -52,10 +52,9 @@ class FairQueue:
         self._server = KombuServer(app.connection_for_write)
         self._broker = Broker(Client(self._server), PolicySource(policy).current)
         self._catalogue = TaskCatalogue(app, self._broker.policy)
-        self._outbox = Outbox(app, self._broker)
+        self._outbox = Outbox(app, self._broker, self._server, attach(app, self._broker))
         self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
         self._doorman = Doorman(self._broker)
-        attach(app, self._broker)
         take_over_sending(self._outbox, self._catalogue)
         add_to_workers(self._outbox, self._catalogue, self._adoption)
         app.fairqueue = self

@@ -11,6 +11,7 @@ from typing import Any
 import kombu.transport
 from celery import _state
 from celery.backends.base import Backend
+from celery.backends.redis import ResultConsumer
 from celery.canvas import _chain
 
 # `chain(...)` and `a | b` both make one of these.
@@ -73,11 +74,6 @@ class ChannelHooks:
     def priority_step(self: Any, message: dict[str, Any]) -> int:
         return int(self.priority(self._get_message_priority(message, reverse=False)))
 
-    def put_stock(self: Any, queue: str, message: dict[str, Any], exchange: str, key: str) -> None:
-        message = message | {"properties": dict(message["properties"])}
-        self._inplace_augment_message(message, exchange, key)
-        self._put(queue, message)
-
     def _stock_lists(self: Any, queue: str) -> list[str]:
         return [self._q_for_pri(queue, step) for step in self.priority_steps]
 
@@ -132,9 +128,15 @@ def wrap_errbacks(wrap: Callable[[Any], Any]) -> None:
 
 def wrap_result_reconnect(wrap: Callable[[Any], Any]) -> None:
     """`wrap` is given the method that the Redis backend retries while its server is down."""
-    from celery.backends.redis import ResultConsumer
-
     replace_method(ResultConsumer, "_reconnect_pubsub", wrap)
+
+
+def tell_pubsub(consumer: Any, command: str, keys: list[bytes]) -> None:
+    """Sends "subscribe" or "unsubscribe" for many results at once, as the Redis backend would."""
+    if keys and consumer._pubsub:
+        with getattr(consumer, "_locked", contextlib.nullcontext)(), consumer.reconnect_on_error():
+            for start in range(0, len(keys), 1000):
+                getattr(consumer._pubsub, command)(*keys[start : start + 1000])
 
 
 # The prefork pool

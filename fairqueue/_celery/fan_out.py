@@ -20,7 +20,8 @@ from fairqueue._broker import runs
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.publishing import RunOptions
 from fairqueue._celery import lineage
-from fairqueue._celery.canvas import Gathering, make_serializable
+from fairqueue._celery.canvas import make_serializable
+from fairqueue._celery.gathering import Gathering
 from fairqueue._celery.ticketing import deadline_ms
 from fairqueue._policy import units
 

@@ -14,18 +14,32 @@ from kombu.utils.uuid import uuid
 
 from fairqueue import _private
 from fairqueue._broker import admin
-from fairqueue._celery import canvas
-from fairqueue._celery.canvas import Gathering, gathering
+from fairqueue._celery import canvas, results
+from fairqueue._celery.gathering import Gathering, gathering
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.ticketing import CALL_KEYWORDS, make_ticket
 from fairqueue._errors import Refused
 from fairqueue._policy import units
-from fairqueue._transport.outbox import Outbox, Sending, sending
+from fairqueue._transport.envelope import TERMS
+from fairqueue._transport.outbox import Outbox
+from fairqueue._transport.producer import FairProducer
 from fairqueue._transport.tickets import Ticket
 
 # On a request: a retry to publish once the try before it has stored its state.
 HELD_RETRY = "fairqueue_held_retry"
 _LINKED = ("chain", "chord", "link", "link_error")
+_PLAIN = (int, float, bool, type(None))
+
+
+def plain_repr(values: Any, most: int) -> str | None:
+    """What Celery's `saferepr` gives, many times sooner, if that is just `repr`."""
+    if type(values) not in (tuple, list, dict) or len(values) > 20:
+        return None
+    for value in (*values, *values.values()) if type(values) is dict else values:
+        if type(value) not in _PLAIN and not (type(value) is str and len(value) < 200):
+            return None
+    text = repr(values)
+    return text if len(text) < most and "\\" not in text and '"' not in text else None
 
 
 class Sender:
@@ -38,31 +52,29 @@ class Sender:
     def __call__(
         self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
     ) -> Any:
-        options.update(zip(self._positional, rest, strict=False))
+        if rest:
+            options.update(zip(self._positional, rest, strict=False))
         # A stamp may have one of these names, and is then no business of ours.
         ours = CALL_KEYWORDS.intersection(options).difference(options.get("stamped_headers") or ())
         call = {keyword: options.pop(keyword) for keyword in ours}
         options["task_id"] = options.get("task_id") or uuid()
         ticket = Ticket(str(options["task_id"]), name, "")
-        task, now_s = (
-            options.get("task_type") or self._catalogue.find(name),
-            self.outbox.broker.now(),
-        )
+        task = options.get("task_type") or self._catalogue.find(name)
+        now_s = self.outbox.broker.now()
         kind = make_ticket(self._catalogue, task, ticket, call, args or (), kwargs or {}, now_s)
         for key in _LINKED:
             if options.get(key):
                 canvas.make_serializable(options[key])
 
         block_s = units.parse_duration(call["block"]) if call.get("block") is not None else 0
-        tasks = gathering.get()
-        if tasks:
-            return self._send(ticket, args, kwargs, options, tasks, block_s)
         request = next(_private.running_requests(), (None, None))[1] if kind == "retry" else None
         is_held = request is not None and _is_doomed(ticket, options, now_s)
-        if not (is_held or block_s):
-            return self._send(ticket, args, kwargs, options, None, 0)
+        tasks = gathering.get()
+        if tasks or not (is_held or block_s):
+            return self._send(ticket, args, kwargs, options, tasks, block_s)
         tasks = Gathering()
-        result = self._send(ticket, args, kwargs, options, tasks, block_s)
+        with tasks.collecting():
+            result = self._send(ticket, args, kwargs, options, tasks, block_s)
         if is_held:
             # It expires at once, and the RETRY state that is stored next would hide that.
             setattr(request, HELD_RETRY, tasks)
@@ -79,31 +91,32 @@ class Sender:
         tasks: Gathering | None,
         block_s: float,
     ) -> Any:
-        app, current = self._app, Sending(self.outbox, ticket)
+        outbox, amqp = self.outbox, self._app.amqp
+        given = options.get("producer") or options.get("publisher")
+        if connection := options.pop("connection", None):
+            given = amqp.Producer(connection, auto_declare=False)
+        if given and not outbox.owns(given.connection):
+            options.update({"producer": given, TERMS: ticket.stock_terms()})
+            return self._send_stock(ticket.name, args, kwargs, **options)
+        bundle = None
         if tasks:
-            current.bundle = tasks.bundle(self.outbox, ticket.started)
-            current.bundle.block_s = max(current.bundle.block_s, block_s)
-            if options.get("chord") or not options.get("ignore_result"):
-                in_chord = bool(options.get("chord"))
-                tasks.traces.append(
-                    (app.backend, ticket.task_id, options.get("group_id"), in_chord)
-                )
-        token = sending.set(current)
+            bundle, pending = tasks.part(outbox, ticket.started)
+            bundle.block_s = max(bundle.block_s, block_s)
+            pending.add(ticket.task_id, options)
+        producer = options["producer"] = FairProducer(outbox, ticket, bundle, given)
+        if "argsrepr" not in options and "kwargsrepr" not in options:
+            options["argsrepr"] = plain_repr(args or (), amqp.argsrepr_maxsize)
+            options["kwargsrepr"] = plain_repr(kwargs or {}, amqp.kwargsrepr_maxsize)
+            producer.hints = "argsrepr", "kwargsrepr"
+        token = results.publishing.set(outbox)
         try:
-            # A refusal that passed through the pool would cost it its connections.
-            with app.producer_or_acquire(
-                options.get("producer") or options.get("publisher")
-            ) as held:
-                try:
-                    return self._send_stock(
-                        ticket.name, args, kwargs, **options | {"producer": held}
-                    )
-                except Refused as error:
-                    refusal = error
+            return self._send_stock(ticket.name, args, kwargs, **options)
+        except (Refused, OperationalError) as error:
+            results.unsubscribe(self._app.backend, ticket.task_id, error)
+            raise
         finally:
-            sending.reset(token)
-        canvas.unsubscribe(app.backend, ticket.task_id)
-        raise refusal.with_traceback(None)
+            results.publishing.reset(token)
+            producer.close()
 
 
 def _is_doomed(ticket: Ticket, options: dict[str, Any], now_s: float) -> bool:
@@ -112,35 +125,15 @@ def _is_doomed(ticket: Ticket, options: dict[str, Any], now_s: float) -> bool:
     return 0 < (ticket.deadline_ms or ticket.inherited_ms) < (due_s + 0.1) * 1000
 
 
-def _failing_fast(reconnect: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Celery subscribes to the result before it publishes, and retries that for many seconds."""
-
-    def wrapper(consumer: Any) -> None:
-        if current := sending.get():
-            try:
-                current.outbox.with_retries(lambda: current.outbox.broker.client.command("PING"))
-            except OperationalError:
-                consumer.subscribed_to.discard(
-                    consumer.backend.get_key_for_task(current.ticket.task_id)
-                )
-                raise
-        reconnect(consumer)
-
-    return wrapper
-
-
 def _storing(revoke: Callable[..., Any]) -> Callable[..., Any]:
     """Workers keep revokes in memory only, and may all be down."""
 
     def wrapper(
         control: Any, task_id: Any, destination: Any = None, *rest: Any, **options: Any
     ) -> Any:
-        sender = vars(control.app).get("send_task")
-        if (
-            isinstance(sender, Sender)
-            and not destination
-            and not control.app.conf.task_always_eager
-        ):
+        app = control.app
+        sender = vars(app).get("send_task")
+        if isinstance(sender, Sender) and not destination and not app.conf.task_always_eager:
             ids = [str(one) for one in maybe_list(task_id) or ()]
             sender.outbox.with_retries(lambda: admin.revoke(sender.outbox.broker, ids))
         return revoke(control, task_id, destination, *rest, **options)
@@ -151,5 +144,5 @@ def _storing(revoke: Callable[..., Any]) -> Callable[..., Any]:
 def take_over_sending(outbox: Outbox, catalogue: TaskCatalogue) -> None:
     outbox.app.send_task = Sender(outbox, catalogue)
     canvas.hook_canvas()
-    _private.wrap_result_reconnect(_failing_fast)
+    results.hook_results()
     _private.replace_method(Control, "revoke", _storing)

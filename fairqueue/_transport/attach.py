@@ -29,7 +29,8 @@ def _require_redis(url: str | list[str] | None, transport: object) -> None:
         )
 
 
-def attach(app: Any, broker: Broker) -> None:
+def attach(app: Any, broker: Broker) -> str:
+    """Returns the marker that the app's connections now carry."""
     known = _private.settings_so_far(app)
     url = os.environ.get("CELERY_BROKER_URL") or known.get("broker_url")
     if url and not known.get("task_always_eager"):
@@ -48,3 +49,4 @@ def attach(app: Any, broker: Broker) -> None:
 
     app.amqp.Connection = connection
     _private.forget_pools(app)
+    return marker

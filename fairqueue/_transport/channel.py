@@ -1,4 +1,4 @@
-"""kombu's Redis transport, with task queues kept in the fair broker.
+"""kombu's Redis transport: it sizes and purges fair queues, and leaves their tasks to the puller.
 
 The transport is chosen for the whole process, so it acts as kombu's own on any connection that
 does not carry an app's marker.
@@ -17,8 +17,6 @@ from fairqueue import _private
 from fairqueue._broker import admin
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
-from fairqueue._transport.envelope import TERMS, Message
-from fairqueue._transport.outbox import Sending, sending
 
 MARKER = "fairqueue"
 SCHEMES = ("redis", "rediss", "sentinel")
@@ -53,10 +51,6 @@ class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
         super().__init__(transport, **options)
 
     @property
-    def supports_batch_publish(self) -> bool:
-        return not self._broker and super().supports_batch_publish
-
-    @property
     def active_queues(self) -> Any:
         """The queues that kombu reads as stock lists."""
         if not (self.on_consume and self._broker):
@@ -73,56 +67,6 @@ class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
         if self.on_consume:
             self.on_consume()
         return tag
-
-    def basic_publish(
-        self, message: Message, exchange: str, routing_key: str, **options: Any
-    ) -> Any:
-        current = sending.get() if self._broker else None
-        if current and current.ticket.is_for(message):
-            if exchange and exchange not in self.state.exchanges:
-                self._learn_exchange(current.outbox.app, exchange)
-            queues = self.routed_queues(exchange, routing_key)
-            if queues is not None:
-                return self._publish_task(current, message, queues, exchange, routing_key)
-            message["properties"][TERMS] = current.ticket.stock_terms()
-        if current and current.bundle:
-            return current.bundle.afterwards.append(
-                lambda channel: stock.Channel.basic_publish(
-                    self if self.connection else channel, message, exchange, routing_key
-                )
-            )
-        return super().basic_publish(message, exchange, routing_key, **options)
-
-    def _learn_exchange(self, app: Any, name: str) -> None:
-        """Celery does not declare a broadcast's exchange, so kombu would take it as direct."""
-        for queue in list(app.amqp.queues.values()):
-            if queue.exchange.name == name:
-                queue.exchange.declare(channel=self)
-                return
-
-    def _publish_task(
-        self, current: Sending, message: Message, queues: list[str], exchange: str, key: str
-    ) -> None:
-        broker, ticket = current.outbox.broker, current.ticket
-        policy, priority = broker.policy(), self.priority_step(message)
-        message["properties"]["delivery_info"].update(exchange=exchange, routing_key=key)
-        fair = [queue for queue in queues if policy._queue(queue).enabled]
-        if fair:
-            current.put([ticket.arrival(message, queue, priority, broker.now()) for queue in fair])
-        for queue in queues if len(fair) < len(queues) else ():
-            if queue in fair:
-                continue
-            if "item" in ticket.carried and not ticket.started:
-                raise ValueError(f"a fan-out cannot use queue {queue!r}, which has enabled = false")
-            message["properties"][TERMS] = ticket.stock_terms()
-
-            def send(channel: FairChannel, queue: str = queue) -> None:
-                channel.put_stock(queue, message, exchange, key)
-
-            if current.bundle:
-                current.bundle.afterwards.append(send)
-            else:
-                send(self)
 
     def fair_size(self, queue: str) -> int:
         return admin.count_waiting(self._broker, queue) if self._broker else 0

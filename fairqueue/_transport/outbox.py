@@ -1,12 +1,10 @@
-"""Where a channel puts the task that is being sent: straight into the broker, or into a bundle."""
+"""An app's way into the broker, and the bundle in which tasks wait to be admitted together."""
 
 from __future__ import annotations
 
 import random
 import time
 from collections.abc import Callable
-from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 from kombu.exceptions import OperationalError
@@ -15,10 +13,10 @@ from redis import RedisError
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE
-from fairqueue._broker.parcels import Arrival
 from fairqueue._broker.publishing import Publication
 from fairqueue._broker.refusals import RecentRefusals, Verdict
-from fairqueue._transport.tickets import Ticket
+from fairqueue._transport.channel import MARKER
+from fairqueue._transport.server import KombuServer
 
 _RETRY_KEYS = ("max_retries", "interval_start", "interval_step", "interval_max")
 
@@ -26,19 +24,29 @@ _RETRY_KEYS = ("max_retries", "interval_start", "interval_step", "interval_max")
 class Outbox:
     """One app's way of publishing."""
 
-    def __init__(self, app: Any, broker: Broker) -> None:
-        self.app = app
-        self.broker = broker
+    def __init__(self, app: Any, broker: Broker, server: KombuServer, marker: str) -> None:
+        self.app, self.broker, self.server = app, broker, server
         self.refusals = RecentRefusals(broker)
+        self._marker = marker
 
-    def with_retries(self, attempt: Callable[[], Any]) -> Any:
-        """Retries and fails as Celery's own publishing does."""
-        conf = self.app.conf
-        policy = conf.task_publish_retry_policy if conf.task_publish_retry else {"max_retries": 0}
-        options = {key: policy[key] for key in _RETRY_KEYS if key in policy}
+    def owns(self, connection: Any) -> bool:
+        """Whether it leads to this app's broker."""
+        return bool(connection.transport_options.get(MARKER) == self._marker)
+
+    def with_retries(self, attempt: Callable[[], Any], policy: Any = None) -> Any:
+        """Retries and fails as Celery's own publishing does, by this policy or the app's."""
         try:
-            if options.get("max_retries") == 0:
+            try:
                 return attempt()
+            except UNREACHABLE:
+                conf = self.app.conf
+                if policy is None:
+                    policy = conf.task_publish_retry and conf.task_publish_retry_policy
+                if policy is False or policy.get("max_retries") == 0:
+                    raise
+            options = {key: policy[key] for key in _RETRY_KEYS if key in policy}
+            if options.get("max_retries"):
+                options["max_retries"] -= 1
             return retry_over_time(attempt, UNREACHABLE, **options)
         except (RedisError, OSError) as error:
             raise OperationalError(str(error)) from error
@@ -59,7 +67,7 @@ class Bundle:
         if self.afterwards and not verdict:
             with self.outbox.app.producer_or_acquire() as producer:
                 for send in self.afterwards:
-                    self.outbox.with_retries(lambda: send(producer.channel))  # noqa: B023
+                    send(producer)
         return verdict
 
     def _admit(self) -> Verdict | None:
@@ -80,34 +88,3 @@ class Bundle:
             else:
                 time.sleep(min(left_s, pause_s * random.uniform(0.5, 1)))
                 pause_s = min(pause_s * 2, 0.2)
-
-
-@dataclass(slots=True)
-class Sending:
-    """One call of `send_task`. kombu may offer its message more than once."""
-
-    outbox: Outbox
-    ticket: Ticket
-    bundle: Bundle | None = None
-    _publication: Publication | None = None
-
-    def put(self, arrivals: list[Arrival]) -> None:
-        if self.bundle:
-            self.bundle.publication.add(arrivals)
-            return
-        ticket = self.ticket
-        if self._publication is None:
-            self._publication = Publication(self.outbox.broker, started=ticket.started)
-            self._publication.add(arrivals)
-        refusals = self.outbox.refusals
-        verdict = not ticket.started and refusals.recall(
-            arrivals[0].queue, ticket.tenant, ticket.cost
-        )
-        if not verdict:
-            verdict = self._publication.commit()
-            refusals.note(ticket.tenant, ticket.cost, verdict)
-        if verdict:
-            raise verdict.to_error()
-
-
-sending: ContextVar[Sending | None] = ContextVar("fairqueue_sending", default=None)

@@ -17,12 +17,12 @@ class KombuServer:
         self._connect = connect
 
     @cached_property
-    def _connection(self) -> Any:
+    def connection(self) -> Any:
         return self._connect()
 
     @cached_property
     def channel(self) -> Any:
-        return _private.unopened_channel(self._connection)
+        return _private.unopened_channel(self.connection)
 
     @cached_property
     def _keys(self) -> Keys:
@@ -36,8 +36,8 @@ class KombuServer:
         return pool.connection_class(**pool.connection_kwargs)
 
     def failed(self) -> None:
-        if len(self._connection.alt) > 1 and self._connection.transport_cls != "sentinel":
-            self._connection.maybe_switch_next()
+        if len(self.connection.alt) > 1 and self.connection.transport_cls != "sentinel":
+            self.connection.maybe_switch_next()
             self.__dict__.pop("channel", None)
 
     def stock_list(self, queue: str, priority: int) -> str:
@@ -48,4 +48,4 @@ class KombuServer:
 
     def describe(self) -> str:
         """The broker's URL, with no password."""
-        return str(self._connection.as_uri())
+        return str(self.connection.as_uri())

@@ -47,10 +47,6 @@ class Ticket:
     # Terms that only workers read: "pinned" and "item".
     carried: dict[str, Any] = field(default_factory=dict)
 
-    def is_for(self, message: Message) -> bool:
-        ids = message["headers"].get("id"), message["properties"].get("correlation_id")
-        return self.task_id in ids
-
     def stock_terms(self) -> dict[str, Any]:
         """For a message that goes to a stock list, so that its children keep the tenant."""
         terms = self.carried | {"tenant": self.tenant, "cost": self.cost}

@@ -1,14 +1,18 @@
 """What `.delay()` does, with a real broker and no worker."""
 
 import enum
+import random
 import uuid
 from datetime import datetime
 
 import pytest
 from celery import Celery, Task, chord, group, shared_task, signals
+from celery.utils.saferepr import saferepr
+from kombu import Connection
 
 from fairqueue import CostTooHigh, FairQueue, PolicyError, QueueFull, RateLimited
 from fairqueue._broker.publishing import MAX_MESSAGE_BYTES
+from fairqueue._celery.sending import plain_repr
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.short
@@ -47,7 +51,8 @@ def test_a_tenant_is_stored_as_its_text(fleet, given, stored):
 
 @pytest.mark.parametrize(
     ("options", "error"),
-    [({"tenant": 1.5}, TypeError), ({"tenant": True}, TypeError), ({"tenant": "é" * 129}, ValueError),
+    [({"tenant": 1.5}, TypeError), ({"tenant": True}, TypeError),
+     ({"tenant": "é" * 129}, ValueError),
      ({"cost": -1}, ValueError), ({"cost": "1"}, TypeError), ({"cost": float("nan")}, ValueError),
      ({"deadline": "soon"}, ValueError), ({"deadline": datetime(2030, 1, 1)}, ValueError),
      ({"importance": "high"}, ValueError), ({"block": "ever"}, ValueError)],
@@ -136,7 +141,9 @@ def test_refused_means_nothing_happened(fleet, size):
             publish()
     wait_for(lambda: not fleet.redis.pubsub_channels())
     bookkeeping = ("_kombu", "{fq}:meta", "{fq}:rules", "{fq}:queues", "{fq}:q:celery:refused")
-    left = {key.decode() for key in fleet.redis.keys() if not key.decode().startswith(bookkeeping)}
+    left = {
+        key.decode() for key in fleet.redis.scan_iter() if not key.decode().startswith(bookkeeping)
+    }
     assert left == {"{fq}:q:celery", "{fq}:q:celery:counts"}
 
 
@@ -167,3 +174,26 @@ def test_a_message_past_the_size_limit_is_refused(fleet):
     with pytest.raises(CostTooHigh, match="16,777,216") as refused:
         fleet.setup().echo.delay("x" * MAX_MESSAGE_BYTES)
     assert (refused.value.http_status, refused.value.retry_after) == (413, None)
+
+
+def test_the_quick_repr_of_arguments_is_celerys_own():
+    choose = random.Random(1).choice
+    values = [0, -1, 2.5, 1e30, True, None, "", "é", "it's", 'a"', "a\nb", "x" * 150, b"b", [1], {}]
+    quick = 0
+    for _ in range(2000):
+        items = [choose(values) for _ in range(choose([0, 1, 2, 3, 9]))]
+        arguments = choose([tuple(items), items, {f"k{n}": item for n, item in enumerate(items)}])
+        most = choose([20, 1024])
+        if text := plain_repr(arguments, most):
+            quick += 1
+            assert text == saferepr(arguments, most)
+    assert quick > 500
+
+
+def test_a_task_sent_on_another_connection_goes_there(fleet):
+    tasks = fleet.setup()
+    with Connection(fleet.url.replace("/0", "/1")) as other, fleet.app.connection() as own:
+        tasks.work.apply_async(("acme",), connection=other)
+        tasks.work.apply_async(("acme",), connection=own)
+        assert other.default_channel.client.llen("celery") == 1
+    assert tenants(fleet) == {"acme": 1}

@@ -60,6 +60,8 @@ def test_a_rollback_under_load_loses_nothing(fleet, server):
     fleet.worker(slots=4, fair=False)
     assert fleet.fq._adoption.eject("celery") > 0
     assert fair_worker.stop() == 0
+    # A stopping worker gives back what it had fetched and not started.
+    fleet.fq._adoption.eject("celery")
     assert_each_ran_once(fleet, ids)
     assert fleet.drained().totals.ejected > 0
 
