@@ -54,6 +54,9 @@ def _import_failure(name: str, error: Exception) -> Failure:
             f"There is no module {error.name!r} in {Path.cwd()} or on Python's path. "
             "Run this where you run `celery`, with the same -A."
         )
+    # When the attribute is missing, Celery goes on to try the whole name as a module.
+    if isinstance(error, ModuleNotFoundError) and error.name == name:
+        error = AttributeError(f"{module} has no {name.partition(':')[2]!r}")
     frames = traceback.extract_tb(error.__traceback__)
     imported = [frame for frame in frames if frame.name == "<module>"]
     if not imported and isinstance(error, AttributeError | ValueError | TypeError):

@@ -56,6 +56,8 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
             f"{queue.oldest_tenant!r} has waited {span(queue.oldest_age)} "
             f"(alert_age is {span(queue.alert_age)}). {_cause(name, queue)}"
         )
+    elif queue.queued > queue.held:
+        text = f"Queue {name!r} has work that has just arrived. {_cause(name, queue)}"
     elif queue.paused:
         text = f"Queue {name!r} is paused, and holds {counted(queue.held, 'task')}."
     elif queue.held:

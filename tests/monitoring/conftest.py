@@ -1,0 +1,1 @@
+from tests.cli.desk import desk  # noqa: F401
