@@ -1,0 +1,1 @@
+"""`fairqueue demo`: one noisy-neighbour load, on stock Celery and on fairqueue."""

@@ -1,0 +1,1 @@
+"""Traces of real load: recording them, reading them, and replaying them on a virtual clock."""

@@ -1,0 +1,98 @@
+"""A simulation's picture. It needs matplotlib."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import FixedLocator, FuncFormatter, NullLocator
+
+from fairqueue._simulation.figures import Simulation
+from fairqueue._simulation.tables import count, duration, group_titles
+
+_COLOURS = ("#999999", "#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00")
+_TICKS = {0.001: "1ms", 0.01: "10ms", 0.1: "100ms", 1: "1s", 10: "10s", 60: "1m", 600: "10m"} | {
+    3600: "1h",
+    21600: "6h",
+    86400: "1d",
+    864000: "10d",
+    8640000: "100d",
+}
+_NAMED_TENANTS = 12
+
+
+def _literal(name: str) -> str:
+    """The name, in a form that matplotlib does not read as mathematics."""
+    shown = "".join(char if char.isprintable() else "?" for char in name)
+    return (shown if len(shown) <= 24 else f"{shown[:23]}…").replace("$", r"\$")
+
+
+def _draw_tails(axes: Axes, simulation: Simulation) -> None:
+    runs, tenants = simulation.runs, list(simulation.runs[0].tenants)
+    if len(tenants) <= _NAMED_TENANTS:
+        rows = [(_literal(t), [run.tenants[t] for run in runs]) for t in tenants]
+    else:
+        titles = group_titles(simulation)
+        rows = [(titles[g], [run.groups[g] for run in runs]) for g in ("heavy", "light", "all")]
+    height = 0.8 / len(runs)
+    for place, run in enumerate(runs):
+        waits = [figures[place].wait for _, figures in rows]
+        bars = axes.barh(
+            [row - 0.4 + height * (place + 0.5) for row in range(len(rows))],
+            [wait.p95 if wait else 0 for wait in waits],
+            height,
+            color=_COLOURS[place % len(_COLOURS)],
+            label=_literal(run.name),
+        )
+        labels = [duration(wait.p95) if wait else "none ran" for wait in waits]
+        axes.bar_label(bars, labels, padding=3, fontsize=9)
+    axes.set_yticks(range(len(rows)), [title for title, _ in rows])
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set_xlim(left=0)
+    axes.set_xticks([])
+    axes.spines["bottom"].set_visible(False)
+    axes.set_title("95th-percentile wait")
+
+
+def _draw_tenants(axes: Axes, simulation: Simulation) -> None:
+    runs = simulation.runs
+    is_few = len(runs[0].tenants) <= _NAMED_TENANTS
+    means = [own.wait.mean for run in runs for own in run.tenants.values() if own.wait]
+    # Linear near zero, so that a tenant that never waits has a place.
+    floor_s = max((tick for tick in _TICKS if tick <= max(means, default=0) / 500), default=0.001)
+    for place, run in enumerate(runs):
+        points = [(rank, f.wait.mean) for rank, f in enumerate(run.tenants.values(), 1) if f.wait]
+        axes.scatter(
+            [rank for rank, _ in points],
+            [mean for _, mean in points],
+            s=(90 if is_few else 20) / (1 + place / 2),
+            color=_COLOURS[place % len(_COLOURS)],
+            clip_on=False,
+            zorder=3,
+        )
+    axes.set_yscale("symlog", linthresh=floor_s, linscale=0.5)
+    axes.set_ylim(0, max([*means, floor_s]) * 2)
+    axes.yaxis.set_major_locator(FixedLocator([0, *(tick for tick in _TICKS if tick >= floor_s)]))
+    axes.yaxis.set_major_formatter(FuncFormatter(lambda value, _: _TICKS.get(value, "0")))
+    axes.yaxis.set_minor_locator(NullLocator())
+    if is_few:
+        names = [_literal(tenant) for tenant in runs[0].tenants]
+        axes.set_xticks(range(1, len(names) + 1), names, rotation=30, ha="right")
+    axes.grid(axis="y", alpha=0.3)
+    axes.set(title="Mean wait of each tenant", xlabel="tenants, from the most work to the least")
+
+
+def draw(simulation: Simulation, path: Path) -> None:
+    figure = Figure(figsize=(11, 5), dpi=110, layout="constrained")
+    left, right = figure.subplots(1, 2, width_ratios=(2, 3))
+    _draw_tails(left, simulation)
+    _draw_tenants(right, simulation)
+    for axes in (left, right):
+        axes.spines[["top", "right"]].set_visible(False)
+    runs = simulation.runs
+    figure.suptitle(f"{count(simulation.tasks, 'task')} on {count(runs[0].slots, 'slot')}")
+    names = [_literal(run.name) for run in runs]
+    figure.legend(left.containers, names, loc="outside lower center", ncols=4, frameon=False)
+    figure.savefig(path)

@@ -1,0 +1,189 @@
+"""Replays a trace through the real scripts, with a clock that jumps from event to event."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable
+from typing import NamedTuple
+
+import redis
+
+from fairqueue._broker import leasing
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import Client
+from fairqueue._broker.leasing import CALL_LEASES, Card, Ending
+from fairqueue._broker.local import LocalServer, PoolServer
+from fairqueue._broker.parcels import Arrival, Parcel
+from fairqueue._broker.publishing import Publication
+from fairqueue._policy.fields import UNLIMITED
+from fairqueue._policy.model import Policy, QueuePolicy, TenantPolicy
+from fairqueue._policy.units import MAX_DURATION_S
+from fairqueue._simulation.plan import Fate, Pool
+from fairqueue._simulation.trace import Trace
+
+# A busy worker bills its running tasks, and drops what has expired, this often.
+_HEARTBEAT_US = 1_000_000
+# A stock list is one line with no limits. No real tenant has this id, since a trace is text.
+_STOCK_TENANT = "\0stock"
+
+
+class _Running(NamedTuple):
+    ends_us: int
+    lease_id: str
+    started_us: int
+
+
+class _Worker:
+    def __init__(self, name: str, pool: Pool) -> None:
+        self.card = Card(name, name, pool.slots, pool.queues, "")
+        self.queues = deque(pool.queues)
+        self.running: list[_Running] = []  # A heap.
+        self.leases_named = self.waiting = 0
+        # When the broker said that more could start, with no arrival or finish before then.
+        self.again_us: float = math.inf
+
+    def next_event_us(self) -> float:
+        return min(self.again_us, self.running[0].ends_us if self.running else math.inf)
+
+
+def _for_replay(policy: Policy) -> Policy:
+    unlimited = dict.fromkeys(("max_queued", "max_running", "rate", "quota"), UNLIMITED)
+    stock = QueuePolicy().model_copy(update={"max_queued": 10**12, "enabled": False})
+    changes = {
+        "tenants": policy.tenants | {_STOCK_TENANT: TenantPolicy().model_copy(update=unlimited)},
+        "queues": {name: q if q.enabled else stock for name, q in policy.queues.items()},
+        # No worker is lost here, however far the clock jumps.
+        "lease": MAX_DURATION_S,
+    }
+    return policy.model_copy(update=changes)
+
+
+class _Replay:
+    def __init__(self, trace: Trace, policy: Policy, pools: list[Pool], client: Client) -> None:
+        self.fates: dict[int, Fate] = {}
+        self._tasks, self._policy = trace.tasks, _for_replay(policy)
+        self._now_us = self._beat_us = self._arrived = 0
+        self._begins_at_us = trace.begins_at_s * 10**6
+        self._broker = Broker(
+            client, lambda: self._policy, lambda: (self._begins_at_us + self._now_us) / 1e6
+        )
+        self._workers = [_Worker(f"w{number}", pool) for number, pool in enumerate(pools)]
+        self._worker_of = {queue: worker for worker in self._workers for queue in worker.queues}
+        self._can_expire = any(task.deadline_us is not None for task in trace.tasks) or any(
+            queue.max_wait for queue in policy.queues.values()
+        )
+
+    def step(self) -> None:
+        """Moves to the next instant at which anything happens, and does all of it."""
+        tasks = self._tasks
+        arrival_us = tasks[self._arrived].arrival_us if self._arrived < len(tasks) else math.inf
+        next_us = min(arrival_us, *(worker.next_event_us() for worker in self._workers))
+        if next_us == math.inf:
+            raise RuntimeError(f"the broker never started {len(tasks) - len(self.fates)} tasks")
+        self._now_us = int(next_us)
+        # With nothing to decide, a heartbeat can wait: the next one bills the same time.
+        if next_us == arrival_us or any(worker.waiting for worker in self._workers):
+            self._beat(sweeps=self._can_expire and next_us == arrival_us)
+        while self._arrived < len(tasks) and tasks[self._arrived].arrival_us == next_us:
+            self._publish(self._arrived)
+            self._arrived += 1
+        for worker in self._workers:
+            if worker.next_event_us() <= next_us:
+                self._pull(worker)
+
+    def _beat(self, sweeps: bool) -> None:
+        """Does at once what all the heartbeats since the last event would have done."""
+        beat_us = self._now_us - self._now_us % _HEARTBEAT_US
+        if beat_us == self._beat_us:
+            return
+        self._beat_us, now_us, self._now_us = beat_us, self._now_us, beat_us
+        running = [task for worker in self._workers for task in worker.running]
+        billed = [(t.lease_id, beat_us - t.started_us) for t in running if t.started_us < beat_us]
+        leasing.renew(self._broker, billed)
+        for worker in self._workers:
+            while sweeps and worker.waiting:
+                swept = leasing.sweep(self._broker, worker.card, 1)
+                self._note_expired(swept.reporting)
+                if swept.again_in_s != 0:
+                    break
+        self._now_us = now_us
+
+    def _publish(self, index: int) -> None:
+        task = self._tasks[index]
+        tenant = task.tenant if self._policy._queue(task.queue).enabled else _STOCK_TENANT
+        arrival = Arrival(task.queue, tenant, str(index), "task", cost=task.cost)
+        if task.deadline_us is not None:
+            arrival.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
+        publication = Publication(self._broker)
+        publication.add([arrival])
+        if verdict := publication.commit(count_refusal=False):
+            self.fates[index] = Fate(verdict.reason, self._now_us)
+            return
+        worker = self._worker_of[task.queue]
+        worker.waiting += 1
+        if len(worker.running) < worker.card.slots:
+            worker.again_us = self._now_us
+
+    def _pull(self, worker: _Worker) -> None:
+        now_us, running, name = self._now_us, worker.running, worker.card.worker_id
+        endings: list[Ending] = []
+        while running and running[0].ends_us <= now_us and len(endings) < CALL_LEASES:
+            done = heapq.heappop(running)
+            endings.append(Ending(done.lease_id, "succeeded", max(1, now_us - done.started_us)))
+        free = min(worker.card.slots - len(running), CALL_LEASES)
+        fetched = leasing.fetch(
+            self._broker, name, worker.leases_named, free, worker.queues, endings
+        )
+        worker.queues.rotate(-1)
+        for parcel in fetched.parcels:
+            index, lease_id = int(parcel.task_id), leasing.lease_id(name, worker.leases_named)
+            ends_us = now_us + self._tasks[index].duration_us
+            heapq.heappush(running, _Running(ends_us, lease_id, now_us))
+            self.fates[index] = Fate("ran", now_us)
+            worker.leases_named += 1
+            worker.waiting -= 1
+        if fetched.has_reports:
+            self._note_expired(list(worker.queues))
+        worker.again_us = math.inf
+        if worker.waiting and len(running) < worker.card.slots:
+            if len(fetched.parcels) == free:
+                worker.again_us = now_us
+            elif fetched.again_in_s is not None:
+                worker.again_us = now_us + round(fetched.again_in_s * 1e6)
+
+    def _note_expired(self, queues: list[str]) -> None:
+        for queue in queues:
+            settled, claim = "", "a"
+            while reports := leasing.claim_reports(self._broker, queue, claim, settled):
+                settled, claim = claim, settled or "b"
+                for _, text in reports:
+                    index = int(Parcel.parse(text).task_id)
+                    self.fates[index] = Fate("expired", self._expired_at_us(index))
+                    self._worker_of[queue].waiting -= 1
+
+    def _expired_at_us(self, index: int) -> int:
+        task = self._tasks[index]
+        max_wait = self._policy._queue(task.queue).max_wait
+        limits = (task.deadline_us, max_wait and round(max_wait * 1e6))
+        return task.arrival_us + min(limit for limit in limits if limit is not None)
+
+
+def replay(
+    trace: Trace,
+    policy: Policy,
+    pools: list[Pool],
+    server: LocalServer,
+    on_progress: Callable[[int], None] = lambda settled: None,
+) -> list[Fate]:
+    """Each task's fate, in the trace's order. The server must be empty."""
+    client = Client(PoolServer(redis.ConnectionPool.from_url(server.url, socket_timeout=60)))
+    run = _Replay(trace, policy, pools, client)
+    try:
+        while len(run.fates) < len(trace.tasks):
+            run.step()
+            on_progress(len(run.fates))
+    finally:
+        client.close()
+    return [run.fates[index] for index in range(len(trace.tasks))]
