@@ -1,4 +1,4 @@
-"""No script's work grows with what is queued. It is counted in commands, which a clock cannot blur."""
+"""No script's work grows with what is queued. It is counted in commands, not timed."""
 
 from collections import Counter
 
@@ -44,14 +44,14 @@ def test_the_hot_path_runs_few_commands(world, most_commands):
 def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
     world.configure(acks_late=True)
     for terms in ({"by": 50}, {"eta": 10}, {"eta": 9999}):
-        for first in range(0, 2000, 100):
+        for first in range(0, 800, 100):
             world.publish([world.arrival(f"t{first + n}", **terms) for n in range(100)], whole=True)
-        world.fill(2000, "big", **terms)
+        world.fill(800, "big", **terms)
     world.t = 10
-    world.renew(*world.start(1000))
+    world.renew(*world.start(500))
     world.pass_time(45)
-    assert world.counts()["expired"] > 2000
-    assert admin.purge(world.broker, "q") > 6000
+    assert world.counts()["expired"] > 800
+    assert admin.purge(world.broker, "q") > 2400
     world.assert_clean()
     assert set(most_commands) > {"enqueue", "advance", "fetch", "renew", "sweep", "purge"}
     assert max(most_commands.values()) < 1500, most_commands

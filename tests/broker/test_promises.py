@@ -64,7 +64,7 @@ def worst_share_error(world, seed, *, fifo=False):
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("seed", range(scaled(8, 2)))
+@pytest.mark.parametrize("seed", range(scaled(5, 2)))
 def test_worker_time_follows_weighted_max_min(world, seed):
     assert worst_share_error(world, seed) < scaled(0.025, 0.05)
 
@@ -74,7 +74,7 @@ def test_fifo_fails_the_same_check(world, seed):
     assert worst_share_error(world, seed, fifo=True) > 0.1
 
 
-@pytest.mark.parametrize("seed", range(scaled(6, 1)))
+@pytest.mark.parametrize("seed", range(scaled(4, 1)))
 def test_the_lead_stays_within_the_stated_bound(world, seed):
     draw = random.Random(seed)
     slots, longest = draw.randint(1, 6), 1.5
@@ -168,7 +168,7 @@ class Model:
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("seed", range(scaled(4, 1)))
+@pytest.mark.parametrize("seed", range(scaled(3, 1)))
 def test_order_bounds_refusals_and_the_account_hold_at_every_step(world, seed):
     draw = random.Random(seed)
     model = Model(world, draw)

@@ -18,4 +18,7 @@ def make_fq():
 
     yield make
     for app in apps:
+        # The embedded broker polls every open connection, so leftovers slow later tests.
+        app.fairqueue._broker.client.close()
+        app.fairqueue._quick_broker.client.close()
         app.close()

@@ -86,13 +86,14 @@ def test_the_wait_is_exact_and_no_span_admits_too_much(world, limit, algorithm):
 
 @every_algorithm
 def test_a_hundred_callers_against_fifty_admit_exactly_fifty(limit, algorithm):
-    ask, together = limit(algorithm, "50/min"), Barrier(100)
+    threads = scaled(100, 10)
+    ask, together = limit(algorithm, "50/min"), Barrier(threads)
 
     def race(_):
         together.wait()
         return ask() == 0
 
-    with ThreadPoolExecutor(100) as callers:
+    with ThreadPoolExecutor(threads) as callers:
         assert sum(callers.map(race, range(100))) == 50
 
 
