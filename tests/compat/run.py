@@ -85,7 +85,7 @@ def main():
     documented, undocumented = DOCUMENTED.read_text(), 0
     for name, outcome in stock.items():
         if fair.get(name) != outcome:
-            is_new = outcome == "passed" and f"`{name}`" not in documented
+            is_new = outcome == "passed" and f"`{name.partition('[')[0]}`" not in documented
             undocumented += is_new
             print(f"  {name}: {outcome} on stock, {fair.get(name)} on fairqueue{' (NEW)' * is_new}")
     print(f"{undocumented} undocumented differences. The logs are in {CACHE.name}/")

@@ -34,8 +34,10 @@ def build(folder, settings):
             where = {"id": task_id, "task": self.name, "worker": request.hostname}
             note(folder, "start", **where, args=repr(args), terms=terms, again=again)
 
-        def on_success(self, value, task_id, args, kwargs):
-            note(folder, "end", id=task_id, task=self.name)
+        def __call__(self, *args, **kwargs):
+            value = self.run(*args, **kwargs)
+            note(folder, "end", id=self.request.id, task=self.name)
+            return value
 
     tasks = SimpleNamespace()
 

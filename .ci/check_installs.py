@@ -1,0 +1,67 @@
+"""Installs fairqueue as a wheel and from a git URL, each in an empty folder outside the checkout.
+
+Each follows the quick start's own commands, with only the Redis port changed, and runs the demo.
+"""
+
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import zipfile
+from pathlib import Path
+
+from fairqueue._broker.local import local_server
+
+ROOT = Path(__file__).resolve().parents[1]
+QUICK_START = (ROOT / "docs" / "quickstart.md").read_text()
+
+
+def blocks(language):
+    return re.findall(rf"^```{language}\n(.*?)^```", QUICK_START, re.DOTALL | re.MULTILINE)
+
+
+def follow_quick_start(requirement, demo_options):
+    install, start_worker, flood = blocks("sh")
+    with tempfile.TemporaryDirectory() as folder, local_server() as server:
+        where = {"cwd": folder, "env": os.environ | {"FAIRQUEUE": requirement}, "text": True}
+
+        def run(script):
+            done = subprocess.run(
+                ["bash", "-ec", script], capture_output=True, timeout=300, **where
+            )
+            assert done.returncode == 0, f"{script}\n{done.stdout}{done.stderr}"
+            return done.stdout
+
+        run(install)
+        Path(folder, "fairqueue.toml").write_text(*blocks("toml"))
+        for sample in blocks("python"):
+            name = sample.split()[1]
+            Path(folder, name).write_text(sample.replace("redis://localhost", server.url))
+        script = start_worker.replace("celery -A", "exec celery -A")
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        with subprocess.Popen(["bash", "-ec", script], **quiet, **where) as worker:
+            try:
+                print(output := run(f". .venv/bin/activate\n{flood}"))
+            finally:
+                worker.terminate()
+        for expected in ("429: tenant 'importer' is at its bound", "10 rows for acme", "QUEUED"):
+            assert expected in output, expected
+        print(output := run(f".venv/bin/fairqueue demo {demo_options}"), flush=True)
+        assert "stock" in output.lower()
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        build = [sys.executable, "-m", "build", "--wheel", "--outdir", folder, ROOT]
+        subprocess.run(build, check=True, stdout=subprocess.DEVNULL)
+        (wheel,) = Path(folder).glob("*.whl")
+        names = zipfile.ZipFile(wheel).namelist()
+        assert "fairqueue/py.typed" in names
+        assert all(re.match(r"fairqueue(/|-.*dist-info/)", name) for name in names)
+        follow_quick_start(f"{wheel}[demo]", "--embedded")
+    follow_quick_start(f"git+{ROOT.as_uri()}", "")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+# Each target makes the environment that it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint docs compat chaos bench
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/with-%: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --editable '.[$*]'
+	@touch $@
+
+.PRECIOUS: .venv/with-%
+
+demo: .venv/with-demo
+	$(BIN)/fairqueue demo
+
+test: .venv/with-test
+	$(BIN)/python -m pytest -q -n 3 $(ARGS)
+
+lint: .venv/with-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	$(BIN)/python .ci/lint_lua.py
+
+docs: .venv/with-dev
+	$(BIN)/mkdocs build --strict --quiet
+
+compat: .venv/with-compat
+	$(BIN)/python -m tests.compat.run $(ARGS)
+
+chaos: .venv/with-test
+	$(BIN)/python -m tests.chaos.run $(ARGS)
+
+bench: .venv/with-bench
+	$(BIN)/python -m benchmarks.speed
+	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.scrape
+	$(BIN)/python -m benchmarks.overload
+	$(BIN)/python -m benchmarks.adaptive

@@ -1,0 +1,119 @@
+"""One peer on an emptied Redis, with real workers; and how results are summed up."""
+
+import contextlib
+import gc
+import json
+import os
+import platform
+import signal
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import celery
+import redis
+
+from benchmarks import peers
+from fairqueue._broker.local import local_server
+
+ROOT = Path(__file__).parents[1]
+
+
+@contextlib.contextmanager
+def real_server(*options):
+    with local_server(options) as server:
+        if server.is_embedded:
+            sys.exit("The benchmarks need redis-server on the PATH")
+        version = redis.Redis.from_url(server.url).info()["redis_version"]
+        print(
+            f"{os.cpu_count()} cores, Python {platform.python_version()}, Redis {version}, "
+            f"Celery {celery.__version__}",
+            flush=True,
+        )
+        yield server
+
+
+def wait_for(condition, timeout_s=600, every_s=0.02):
+    gives_up_at = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > gives_up_at:
+            raise TimeoutError(f"gave up on {condition}")
+        time.sleep(every_s)
+
+
+class Rig:
+    def __init__(self, server, peer, **settings):
+        self._folder = tempfile.TemporaryDirectory()
+        self.record = Path(self._folder.name, "record")
+        self.redis = redis.Redis.from_url(server.url)
+        self.redis.flushall()
+        self._settings = {"peer": peer, "url": server.url, "record": str(self.record), **settings}
+        self.peer = peers.build(**self._settings)
+        self._workers = []
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        for worker in self._workers:
+            os.killpg(worker.pid, signal.SIGKILL)
+            worker.wait()
+        gc.collect()
+        self._folder.cleanup()
+
+    def start_worker(self, slots=4, pool="prefork"):
+        if self._settings["peer"] == peers.DRAMATIQ:
+            command = ["dramatiq", "benchmarks.peers", "--processes", str(slots), "--threads", "1"]
+        else:
+            command = ["celery", "-A", "benchmarks.peers", "worker", "-c", str(slots), "-P", pool]
+            command += ["--without-mingle", "-l", "ERROR"]
+        env = {"FAIRQUEUE_BENCHMARK": json.dumps(self._settings), "C_FORCE_ROOT": "1"}
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        self._workers.append(
+            subprocess.Popen(
+                [sys.executable, "-m", *command],
+                env=os.environ | env,
+                cwd=ROOT,
+                start_new_session=True,
+                **quiet,
+            )
+        )
+        return self._workers[-1]
+
+    def start_idle_worker(self, **options):
+        """A worker that has run a few tasks, and has nothing left to do."""
+        worker = self.start_worker(**options)
+        for _ in range(20):
+            self.peer.send("warm-up")
+        self.wait_for_runs(20)
+        self.record.write_bytes(b"")
+        return worker
+
+    def runs(self):
+        """(tenant, note, when it ended) for each task that has run."""
+        rows = (line.split() for line in self.record.read_text().split("\n")[:-1])
+        return [(tenant, float(note), float(at)) for tenant, note, at in rows]
+
+    def wait_for_runs(self, count):
+        wait_for(lambda: self.record.read_bytes().count(b"\n") >= count, every_s=0.1)
+        return self.runs()
+
+
+def spread(values, digits=2):
+    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+
+
+def compare(title, measure, names, rounds, digits=0):
+    """Measures each in turn, round after round. Ratios are the first's figure to each other's."""
+    results = {name: [] for name in names}
+    for number in range(rounds):
+        for name in names[number % len(names) :] + names[: number % len(names)]:
+            results[name].append(measure(name))
+    print(f"\n{title}: median (least to most) of {rounds}")
+    for name, values in results.items():
+        ratios = [ours / theirs for ours, theirs in zip(results[names[0]], values, strict=True)]
+        ratio = "" if name == names[0] else f"ratio {spread(ratios)}"
+        print(f"  {name:<32}{spread(values, digits):<34}{ratio}", flush=True)

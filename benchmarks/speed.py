@@ -1,0 +1,151 @@
+"""fairqueue beside stock Celery and its peers, on one Redis, interleaved and repeated."""
+
+import argparse
+import functools
+import importlib.util
+import statistics
+import time
+import tracemalloc
+
+import psutil
+from celery import group
+
+from benchmarks.peers import DRAMATIQ, FAIRQUEUE, RANCH, STOCK, STOCK_FAIR
+from benchmarks.rig import Rig, compare, real_server, wait_for
+
+TENANTS = [f"tenant{number}" for number in range(100)]
+OTHERS = [name for name in (DRAMATIQ, RANCH) if importlib.util.find_spec(name.replace("-", "_"))]
+
+
+def publish(rig, count):
+    for number in range(count):
+        rig.peer.send(TENANTS[number % len(TENANTS)])
+
+
+def drained_per_second(server, peer):
+    # celery-ranch reads its whole backlog for each task, so it gets a small one.
+    count = 400 if peer == RANCH else 6000
+    with Rig(server, peer) as rig:
+        publish(rig, count)
+        rig.start_worker()
+        # It can also drop a task when two of its processes pick the same one.
+        ends = sorted(at for _, _, at in rig.wait_for_runs(count * 0.9))
+        first, last = count // 10, int(count * 0.9) - 1
+        return (last - first) / (ends[last] - ends[first])
+
+
+def published_per_second(server, peer, backend=False):
+    with Rig(server, peer, backend=backend) as rig:
+        publish(rig, 200)
+        began = time.perf_counter()
+        publish(rig, 2000)
+        return 2000 / (time.perf_counter() - began)
+
+
+def group_members_per_second(server, peer, backend=False):
+    with Rig(server, peer, backend=backend) as rig:
+        publish(rig, 200)
+        groups = [group([rig.peer.task.s("tenant") for _ in range(1000)]) for _ in range(3)]
+        began = time.perf_counter()
+        results = [members.delay() for members in groups]
+        return len(results) * 1000 / (time.perf_counter() - began)
+
+
+def latency_ms(server, peer):
+    with Rig(server, peer) as rig:
+        rig.start_idle_worker()
+        for _ in range(100):
+            rig.peer.send("tenant", time.time())
+            time.sleep(0.025)
+        return 1000 * statistics.median(at - sent for _, sent, at in rig.wait_for_runs(100))
+
+
+def bytes_per_task(server, peer):
+    with Rig(server, peer) as rig:
+        publish(rig, 200)
+        before = rig.redis.info()["used_memory"]
+        publish(rig, 5000)
+        return (rig.redis.info()["used_memory"] - before) / 5000
+
+
+def idle_commands_per_second(server, peer):
+    """Commands inside scripts count too."""
+    with Rig(server, peer) as rig:
+        rig.start_idle_worker()
+        time.sleep(5)
+        before = rig.redis.info()["total_commands_processed"]
+        time.sleep(20)
+        return (rig.redis.info()["total_commands_processed"] - before - 1) / 20
+
+
+def worker_megabytes(server, countdowns):
+    with Rig(server, FAIRQUEUE) as rig:
+        if countdowns == "100,000 countdown tasks":
+            group(rig.peer.task.s("tenant") for _ in range(100_000)).apply_async(countdown=3600)
+        worker = psutil.Process(rig.start_idle_worker().pid)
+        time.sleep(5)
+        return sum(p.memory_info().rss for p in [worker, *worker.children()]) / 2**20
+
+
+def seconds_behind_expired(server):
+    """From a slot being freed to the start of the live task behind 20,000 expired ones."""
+    with Rig(server, FAIRQUEUE, backend=True) as rig:
+        broker, task = rig.peer.fq._broker, rig.peer.task
+        rig.start_idle_worker(slots=1)
+        task.delay("tenant", 0, 30)
+        # A live task at the head keeps the worker's rounds from dropping the rest early.
+        task.delay("tenant")
+        stale = group(task.s("tenant") for _ in range(20_000))
+        broker.clock = lambda: time.time() - 3600
+        results = stale.apply_async(deadline="10m")
+        broker.clock = None
+        task.delay("tenant")
+        (_, _, freed), _, (_, _, started) = rig.wait_for_runs(3)
+        wait_for(lambda: not rig.redis.exists("{fq}:reporting"))
+        return started - freed, time.time() - freed, results[-1].state
+
+
+def fan_out_kilobytes(server, items):
+    with Rig(server, FAIRQUEUE) as rig:
+        publish(rig, 1)
+        tracemalloc.start()
+        rig.peer.fq.fan_out(rig.peer.task.s("tenant") for _ in range(int(items.split()[0])))
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return peak / 1024
+
+
+def main():
+    pair, with_results = [FAIRQUEUE, STOCK], {"backend": True}
+    # Title, measure, what is compared, decimals, and whether it varies enough to repeat.
+    measures = {
+        "drain": ("No-op tasks drained per second", drained_per_second, [*pair, STOCK_FAIR, *OTHERS], 0, True),
+        "publish": ("Publishes per second", published_per_second, pair + OTHERS, 0, True),
+        "publish-results": ("Publishes per second, with a Redis result backend", functools.partial(published_per_second, **with_results), pair, 0, True),
+        "group": ("Members of groups of 1,000 published per second", group_members_per_second, pair, 0, True),
+        "group-results": ("The same, with a Redis result backend", functools.partial(group_members_per_second, **with_results), pair, 0, True),
+        "latency": ("Milliseconds from publish to start on an idle worker", latency_ms, pair + OTHERS, 2, True),
+        "bytes": ("Redis bytes per small queued task", bytes_per_task, pair + OTHERS, 0, False),
+        "idle": ("Redis commands per second from an idle worker", idle_commands_per_second, pair, 1, False),
+        "memory": ("Worker megabytes", worker_megabytes, ["100,000 countdown tasks", "none"], 1, False),
+        "fan-out": ("A fan-out caller's peak kilobytes", fan_out_kilobytes, ["100000 items", "1000 items"], 0, False),
+    }  # fmt: skip
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(measures)}, expired")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with real_server() as server:
+        for name in options.only or [*measures, "expired"]:
+            if name == "expired":
+                print(
+                    "\nBehind 20,000 expired tasks a live one started after {:.2f} s; "
+                    "after {:.1f} s the last was {}".format(*seconds_behind_expired(server))
+                )
+                continue
+            title, measure, names, digits, varies = measures[name]
+            rounds = options.rounds if varies else 1
+            compare(title, functools.partial(measure, server), names, rounds, digits)
+
+
+if __name__ == "__main__":
+    main()
