@@ -125,7 +125,12 @@ def simulate(
         console = Console(highlight=False)
         # In a file or a pipe no figure or name is cut to fit.
         console.width = console.width if console.is_terminal else 400
-        console.print(tabulate(result, top, printable))
+        encoding = console.encoding
+
+        def shown(name: str) -> str:
+            return printable(name).encode(encoding, "backslashreplace").decode(encoding)
+
+        console.print(tabulate(result, top, shown))
     if plot:
         from fairqueue._simulation.plot import draw
 
@@ -147,9 +152,11 @@ def _summing_up(recorder: Recorder, path: Path) -> Iterator[None]:
     finally:
         lines = [f"Wrote {count(recorder.rows, 'task')} to {path}."]
         if recorder.estimated:
-            lines.append(f"{recorder.estimated:,} of them expired, and got their task's mean time.")
+            lines.append(f"{recorder.estimated:,} of them expired, and were given a mean run time.")
         if recorder.left_out:
-            lines.append(f"Left out {recorder.left_out:,} that expired, of tasks that never ran.")
+            lines.append(
+                f"Left out {recorder.left_out:,} that expired: no task ran to show a time."
+            )
         click.echo("\n".join(lines), err=True)
 
 

@@ -40,12 +40,12 @@ def _draw_tails(axes: Axes, simulation: Simulation) -> None:
         waits = [figures[place].wait for _, figures in rows]
         bars = axes.barh(
             [row - 0.4 + height * (place + 0.5) for row in range(len(rows))],
-            [wait.p95 if wait else 0 for wait in waits],
+            [wait.p99 if wait else 0 for wait in waits],
             height,
             color=_COLOURS[place % len(_COLOURS)],
             label=_literal(run.name),
         )
-        labels = [duration(wait.p95) if wait else "none ran" for wait in waits]
+        labels = [duration(wait.p99) if wait else "none ran" for wait in waits]
         axes.bar_label(bars, labels, padding=3, fontsize=9)
     axes.set_yticks(range(len(rows)), [title for title, _ in rows])
     axes.invert_yaxis()
@@ -53,7 +53,7 @@ def _draw_tails(axes: Axes, simulation: Simulation) -> None:
     axes.set_xlim(left=0)
     axes.set_xticks([])
     axes.spines["bottom"].set_visible(False)
-    axes.set_title("95th-percentile wait")
+    axes.set_title("99th-percentile wait")
 
 
 def _draw_tenants(axes: Axes, simulation: Simulation) -> None:

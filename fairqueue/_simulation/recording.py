@@ -102,15 +102,13 @@ class Recorder:
         self._write(heard, heard.took_s)
 
     def _write_expired(self) -> None:
-        """They were load too. Each gets the mean run time of its task, if that is known."""
-        for heard in self._expired:
-            if heard.name in self._runs:
-                count, total_s = self._runs[heard.name]
-                self._write(heard, total_s / count)
-                self.estimated += 1
-            else:
-                self.left_out += 1
-        self._expired = []
+        """They were load too. Each gets the mean run time of its task, or else of all tasks."""
+        overall = self.rows, sum(total_s for _, total_s in self._runs.values())
+        for heard in self._expired if self._runs else ():
+            count, total_s = self._runs.get(heard.name, overall)
+            self._write(heard, total_s / count)
+            self.estimated += 1
+        self.left_out, self._expired = len(self._expired) - self.estimated, []
 
     def _write(self, heard: _Heard, took_s: float) -> None:
         deadline = f"{max(0, heard.deadline_ms - heard.due_ms) / 1000:.3f}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import math
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -71,6 +71,7 @@ class _Replay:
         )
         self._workers = [_Worker(f"w{number}", pool) for number, pool in enumerate(pools)]
         self._worker_of = {queue: worker for worker in self._workers for queue in worker.queues}
+        self._backlogs: Counter[tuple[str, str]] = Counter()
         self._can_expire = any(task.deadline_us is not None for task in trace.tasks) or any(
             queue.max_wait for queue in policy.queues.values()
         )
@@ -79,13 +80,14 @@ class _Replay:
         """Moves to the next instant at which anything happens, and does all of it."""
         tasks = self._tasks
         arrival_us = tasks[self._arrived].arrival_us if self._arrived < len(tasks) else math.inf
-        next_us = min(arrival_us, *(worker.next_event_us() for worker in self._workers))
+        pull_us = min(worker.next_event_us() for worker in self._workers)
+        next_us = min(arrival_us, pull_us)
         if next_us == math.inf:
             raise RuntimeError(f"the broker never started {len(tasks) - len(self.fates)} tasks")
         self._now_us = int(next_us)
         # With nothing to decide, a heartbeat can wait: the next one bills the same time.
-        if next_us == arrival_us or any(worker.waiting for worker in self._workers):
-            self._beat(sweeps=self._can_expire and next_us == arrival_us)
+        if next_us == pull_us and any(worker.waiting for worker in self._workers):
+            self._beat()
         while self._arrived < len(tasks) and tasks[self._arrived].arrival_us == next_us:
             self._publish(self._arrived)
             self._arrived += 1
@@ -93,7 +95,7 @@ class _Replay:
             if worker.next_event_us() <= next_us:
                 self._pull(worker)
 
-    def _beat(self, sweeps: bool) -> None:
+    def _beat(self) -> None:
         """Does at once what all the heartbeats since the last event would have done."""
         beat_us = self._now_us - self._now_us % _HEARTBEAT_US
         if beat_us == self._beat_us:
@@ -103,7 +105,7 @@ class _Replay:
         billed = [(t.lease_id, beat_us - t.started_us) for t in running if t.started_us < beat_us]
         leasing.renew(self._broker, billed)
         for worker in self._workers:
-            while sweeps and worker.waiting:
+            while self._can_expire and worker.waiting:
                 swept = leasing.sweep(self._broker, worker.card, 1)
                 self._note_expired(swept.reporting)
                 if swept.again_in_s != 0:
@@ -112,6 +114,11 @@ class _Replay:
 
     def _publish(self, index: int) -> None:
         task = self._tasks[index]
+        worker = self._worker_of[task.queue]
+        has_room = len(worker.running) < worker.card.slots
+        # One more task behind its own tenant's changes nothing that the bills decide.
+        if has_room or self._can_expire or not self._backlogs[task.queue, task.tenant]:
+            self._beat()
         tenant = task.tenant if self._policy._queue(task.queue).enabled else _STOCK_TENANT
         arrival = Arrival(task.queue, tenant, str(index), "task", cost=task.cost)
         if task.deadline_us is not None:
@@ -121,10 +128,14 @@ class _Replay:
         if verdict := publication.commit(count_refusal=False):
             self.fates[index] = Fate(verdict.reason, self._now_us)
             return
-        worker = self._worker_of[task.queue]
-        worker.waiting += 1
-        if len(worker.running) < worker.card.slots:
+        self._count_waiting(index, 1)
+        if has_room:
             worker.again_us = self._now_us
+
+    def _count_waiting(self, index: int, change: int) -> None:
+        task = self._tasks[index]
+        self._worker_of[task.queue].waiting += change
+        self._backlogs[task.queue, task.tenant] += change
 
     def _pull(self, worker: _Worker) -> None:
         now_us, running, name = self._now_us, worker.running, worker.card.worker_id
@@ -143,7 +154,7 @@ class _Replay:
             heapq.heappush(running, _Running(ends_us, lease_id, now_us))
             self.fates[index] = Fate("ran", now_us)
             worker.leases_named += 1
-            worker.waiting -= 1
+            self._count_waiting(index, -1)
         if fetched.has_reports:
             self._note_expired(list(worker.queues))
         worker.again_us = math.inf
@@ -161,7 +172,7 @@ class _Replay:
                 for _, text in reports:
                     index = int(Parcel.parse(text).task_id)
                     self.fates[index] = Fate("expired", self._expired_at_us(index))
-                    self._worker_of[queue].waiting -= 1
+                    self._count_waiting(index, -1)
 
     def _expired_at_us(self, index: int) -> int:
         task = self._tasks[index]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from decimal import Decimal
 from pathlib import Path
@@ -19,6 +20,7 @@ _UNDATED_S = 1_704_067_200
 # A number from here on is Unix time. It is a date in 1973, or an offset of three years.
 _UNIX_TIME_S = 10**8
 _MOST_S = units.MAX_DURATION_S
+_DAY_NUMBER = re.compile(r"[45]\d{4}(?:[.,]\d+)?")
 _BLANKS = ("", "-", "null", "none", "na", "n/a", "nan", "\\n")
 
 
@@ -96,11 +98,24 @@ class _Rows:
         return units.parse_cost(float(number))
 
 
+def _refuse_day_numbers(sheet: Sheet) -> None:
+    """A spreadsheet that loses a date's format writes it as days since 1900, with many decimals."""
+    name = sheet.columns["arrival"][0]
+    if all(_DAY_NUMBER.fullmatch(row["arrival"]) for _, row in sheet.rows):
+        for line, row in sheet.rows:
+            if len(row["arrival"]) > len("46000.123456"):
+                raise TraceError(
+                    f"line {line}: {name}: {row['arrival']!r} looks like a spreadsheet's day "
+                    "number. Format the column as dates, or if it is seconds, round to 6 decimals"
+                )
+
+
 def read_trace(
     path: Path, mark: DecimalMark | None = None, order: DateOrder | None = None
 ) -> Trace:
     try:
         sheet = read_sheet(path.read_bytes())
+        _refuse_day_numbers(sheet)
         rows = _Rows(sheet, mark, order)
         tasks = [rows.task(line, row) for line, row in sheet.rows]
     except OSError as error:

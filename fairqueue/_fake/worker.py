@@ -1,0 +1,125 @@
+"""A worker with one slot, in the test's own thread. Celery's tracer runs each task."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any, NamedTuple
+
+from celery import exceptions, states
+from celery.app.trace import build_tracer
+from celery.result import denied_join_result
+
+from fairqueue._app import FairQueue
+from fairqueue._broker import leasing, runs
+from fairqueue._broker.leasing import Card, Ending, Outcome
+from fairqueue._broker.names import unescape
+from fairqueue._broker.parcels import Parcel
+from fairqueue._broker.rules import ms
+from fairqueue._celery import lineage
+from fairqueue._celery.after_task import AfterTask
+from fairqueue._celery.reporting import Reporter, request_of
+from fairqueue._gates.slots import outcome_of, pause_of
+
+_NAME = "fake@test"
+# Tenants share by run time, so a task that does not move the clock still needs some.
+_LEAST_RUN_US = 1000
+# The hooks stay for the life of the app, so each app gets them once.
+_hooks: weakref.WeakKeyDictionary[FairQueue, AfterTask] = weakref.WeakKeyDictionary()
+
+
+class TaskRun(NamedTuple):
+    """One run of a task. `result` is what it returned or raised."""
+
+    name: str
+    id: str
+    tenant: str
+    queue: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    state: str
+    result: Any
+
+
+def _outcome(task: Any, error: BaseException | None) -> tuple[Outcome, int | str]:
+    if isinstance(error, exceptions.Reject) and error.requeue and task.acks_late:
+        return "requeued", ""
+    if isinstance(error, exceptions.Retry):
+        return "retried", ""
+    if (outcome := outcome_of(error)) == "pushback":
+        return outcome, ms(pause_of(error))
+    return "ignored" if isinstance(error, exceptions.Ignore) else outcome, ""
+
+
+class Worker:
+    def __init__(self, fq: FairQueue) -> None:
+        self._fq, self._app, self._broker = fq, fq._app, fq._broker
+        self._leases = 0
+        # While a task runs: when it started, and its place in a fan-out.
+        self._running: tuple[float, dict[str, Any]] | None = None
+        # When more could start, if the last look found nothing.
+        self.again_in_s: float | None = None
+
+    def run_next(self) -> TaskRun | None:
+        if self._running:
+            raise RuntimeError("a task cannot run the fake broker's other tasks")
+        broker, fq = self._broker, self._fq
+        _hooks.setdefault(fq, AfterTask(fq._outbox, fq._catalogue)).prepare()
+        while True:
+            used = broker.client.command("SMEMBERS", broker.keys.queues)
+            queues = sorted({*fq._task_queues(), *map(unescape, used)})
+            while fq._adoption.take_in(queues):
+                pass
+            turn = self._leases % len(queues)
+            lease_id = leasing.lease_id(_NAME, self._leases)
+            fetched = leasing.fetch(broker, _NAME, self._leases, 1, queues[turn:] + queues[:turn])
+            if fetched.parcels:
+                self._leases += 1
+                return self._run(lease_id, fetched.parcels[0], queues)
+            card = Card(_NAME, _NAME, 1, queues, broker.policy()._fingerprint)
+            swept = leasing.sweep(broker, card, 1)
+            leasing.sign_off(broker, card)
+            if not (self._report(swept.reporting) or 0 in (fetched.again_in_s, swept.again_in_s)):
+                self.again_in_s = fetched.again_in_s
+                return None
+
+    def note_time(self) -> None:
+        """Times out a fan-out's item that has moved the clock past its timeout."""
+        began_at, item = self._running or (0, {})
+        if item.get("timeout") and self._broker.now() - began_at > item["timeout"]:
+            runs.settle(self._broker, item["place"], b"t")
+
+    def _report(self, queues: list[str]) -> int:
+        return sum(Reporter(self._app, self._broker).drain(queue) for queue in queues)
+
+    def _run(self, lease_id: str, parcel: Parcel, queues: list[str]) -> TaskRun:
+        request, began_at = request_of(self._app, parcel), self._broker.now()
+        task = self._app.tasks.get(parcel.name)
+        outcome: tuple[Outcome, int | str] = ("failed", "")
+        self._running = began_at, lineage.terms_of(request).get("item", {})
+        try:
+            state, result = self._trace(task, request)
+            outcome = _outcome(task, None if state == states.SUCCESS else result)
+        finally:
+            self._running = None
+            took_us = max(_LEAST_RUN_US, round((self._broker.now() - began_at) * 1e6))
+            ending = Ending(lease_id, outcome[0], took_us, outcome[1])
+            leasing.fetch(self._broker, _NAME, self._leases, 0, queues, [ending])
+        self._report(queues)
+        where = parcel.name, parcel.task_id, parcel.tenant, parcel.queue
+        return TaskRun(*where, tuple(request.args or ()), request.kwargs or {}, state, result)
+
+    def _trace(self, task: Any, request: Any) -> tuple[str, Any]:
+        if task is None or request.args is None:
+            error = (
+                exceptions.InvalidTaskError(f"{request.task}: see the app's accept_content")
+                if task
+                else exceptions.NotRegistered(request.task)
+            )
+            self._app.backend.mark_as_failure(request.id, error, request=request)
+            return states.FAILURE, error
+        fields = vars(request) | {"hostname": _NAME, "is_eager": False}
+        tracer = build_tracer(task.name, task, hostname=_NAME, app=self._app)
+        with denied_join_result():
+            traced = tracer(request.id, request.args, request.kwargs, fields)
+        info = traced.info
+        return (info.state, info.retval) if info else (states.SUCCESS, traced.retval)

@@ -1,0 +1,93 @@
+import csv
+import json
+import signal
+
+import pytest
+from click.testing import CliRunner
+
+from fairqueue._cli import main
+from tests.support.fleet import APP
+from tests.support.servers import PROGRAM
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def simulate(tmp_path):
+    def simulate(rows, *policies, slots=1, options=("--json",)):
+        trace = tmp_path / "trace.csv"
+        if rows:
+            trace.write_text(
+                "\n".join(["arrival_s,tenant,duration_s,cost,deadline_s,queue", *rows])
+            )
+        words = ["simulate", str(trace), "--slots", str(slots), *options]
+        for number, policy in enumerate(policies):
+            (tmp_path / f"p{number}.toml").write_text(policy)
+            words += ["--policy", str(tmp_path / f"p{number}.toml")]
+        done = CliRunner().invoke(main, words + ([] if PROGRAM else ["--embedded"]))
+        assert done.exit_code == 0, (done.output, done.exception)
+        if "--json" not in options:
+            return done.output
+        return [run["tenants"] for run in json.loads(done.stdout)["runs"]]
+
+    return simulate
+
+
+def test_a_quiet_tenant_passes_a_flood_of_day_long_tasks(simulate):
+    fifo, fair = simulate(["0,noisy,86400"] * 10 + ["400,quiet,1"])
+    assert fifo["quiet"]["wait"]["max"] == 863_600
+    assert fair["quiet"]["wait"]["max"] == 86_000
+
+
+def test_two_policies_are_compared(simulate):
+    _, equal, weighted = simulate(["0,a,1", "0,b,1"] * 30, "", "[tenants.b]\nweight = 3")
+    assert equal["b"]["contended_share"] == pytest.approx(0.5, abs=0.03)
+    assert weighted["b"]["contended_share"] == pytest.approx(0.75, abs=0.03)
+
+
+def test_refusals_deferrals_and_expiries(simulate):
+    policy = '[defaults]\nrate = "4/min"\n[tenants.d]\non_limit = "defer"'
+    rows = ["0,r,10,2"] * 3 + ["1,e,1,1,5"] + ["100,d,1,4"] * 2
+    fifo, fair = simulate(rows, policy)
+    assert (fifo["r"]["refused"], fair["r"]["refused_by"]) == (0, {"rate": 1})
+    assert (fifo["e"]["expired"], fair["e"]["expired"]) == (1, 1)
+    assert fair["d"]["wait"]["max"] == pytest.approx(60, abs=0.01)
+
+
+def test_expired_work_frees_its_place_while_every_slot_is_busy(simulate):
+    rows = ["0,a,100", "1,a,1,1,5", "2,a,1", "50,a,1"]
+    own = simulate(rows, "[defaults]\nmax_queued = 1")[1]["a"]
+    assert (own["ran"], own["expired"], own["refused_by"]) == (2, 1, {"tenant_full": 1})
+
+
+def test_patient_and_stock_queues(simulate):
+    policy = "[queues.bulk]\npatient = true\n[queues.old]\nenabled = false"
+    fair = simulate(["0,slow,99,,,bulk"] + ["1,a,1,,,old"] * 5 + ["1.5,b,1,,,old"], policy)[1]
+    assert (fair["a"]["wait"]["max"], fair["b"]["wait"]["max"]) == (4, 4.5)
+
+
+def test_the_table_and_the_plot(simulate, tmp_path):
+    rows = ["0,[red]$a$,90", "1,b,1"]
+    table = simulate(rows, options=("--plot", str(tmp_path / "waits.png")))
+    assert "[red]$a$" in table
+    assert "89.0s" in table
+    assert (tmp_path / "waits.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_record_writes_what_simulate_reads(fleet, simulate):
+    tasks = fleet.setup({"lease": "4s"})
+    fleet.worker(slots=1)
+    recorder = fleet.spawn("-m", "fairqueue", "-A", APP, "record", "trace.csv")
+    wait_for(lambda: "Recording" in recorder.log or recorder.popen.poll(), 60)
+    tasks.work.apply_async(("late",), countdown=5, deadline=1)
+    tasks.work.apply_async(("a, b", 0.2), cost=3, deadline="1m")
+    wait_for(lambda: "a, b" in (fleet.folder / "trace.csv").read_text())
+    recorder.popen.send_signal(signal.SIGTERM)
+    assert recorder.popen.wait(30) == 0
+    ran, expired = csv.DictReader((fleet.folder / "trace.csv").read_text().splitlines())
+    assert (ran["tenant"], ran["cost"], ran["queue"]) == ("a, b", "3", "celery")
+    assert float(ran["duration_s"]) >= 0.2
+    assert 50 < float(ran["deadline_s"]) < 70
+    assert (expired["tenant"], expired["duration_s"]) == ("late", ran["duration_s"])
+    assert fleet.drained().totals.accepted == 2
+    assert simulate(None)[1]["a, b"]["ran"] == 1
+    wait_for(lambda: not fleet.redis.hexists("{fq}:meta", "trace"))

@@ -1,0 +1,65 @@
+import pytest
+
+from fairqueue._simulation.sheet import TraceError
+from fairqueue._simulation.trace import Task, read_trace
+
+HEADER = "arrival_s,tenant,duration_s\n"
+PLAIN = HEADER + "0,zoë,1.5\n2.25,b,1200\n"
+TASKS = [
+    Task(0, "zoë", "celery", 1_500_000, 1, None),
+    Task(2_250_000, "b", "celery", 1_200_000_000, 1, None),
+]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data, **options):
+        (tmp_path / "t.csv").write_bytes(data.encode() if isinstance(data, str) else data)
+        return read_trace(tmp_path / "t.csv", **options)
+
+    return read
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        PLAIN,
+        *(PLAIN.encode(encoding) for encoding in ("utf-8-sig", "utf-16", "cp1252")),
+        *(PLAIN.replace("\n", ending) for ending in ("\r\n", "\r", "\n\n,,\n")),
+        *(PLAIN.replace(",", separator) for separator in ("\t", "|", " , ")),
+        "Tasks, March\n\n" + PLAIN + "# the end\n",
+        "sep=;\narrival_s;tenant;duration_s\n0;zoë;1,5\n2,25;b;1.200\n",
+        HEADER + '0,zoë,1.5\n2.25,b,"1,200"\n',
+        "Duration (s),note,TENANT,Arrival\n1200,x,b,12.25\n1.5,,zoë,10\n",
+        "arrival_ms,tenant,duration_ms\n1700000000000,zoë,1500\n1700000002250,b,1200000\n",
+        HEADER + "2026-03-01T10:00:00+01:00,zoë,0:00:01.5\n2026-03-01 09:00:02.25,b,20m\n",
+        HEADER + "13/03/2026 23:59:59,zoë,1.5\n14/03/2026 00:00:01.25,b,1200\n",
+    ],
+)
+def test_exports_read_alike(read, data):
+    assert read(data).tasks == TASKS
+
+
+@pytest.mark.parametrize(
+    ("data", "message"),
+    [
+        ("title\n" + PLAIN + "\n3,c,soon\n", "line 6: duration_s: 'soon' is not"),
+        (PLAIN + "3,c,-1\n", "line 4: duration_s: '-1' must be"),
+        (PLAIN + ",c,1\n", "line 4: arrival_s: the cell is empty"),
+        (PLAIN + "3,5,c,1\n", "line 4: .* a decimal comma needs quotes"),
+        (PLAIN + "2026-03-01,c,1\n", "line 4: .* mixes timestamps"),
+        (HEADER + '0,a,"1,234"\n', "line 2: .* --decimal"),
+        (HEADER + "01/02/2026 10:00,a,1\n", "line 2: .* --dates"),
+        ("arrival_s,user,duration_s\n0,a,1\n", "no column is named tenant;"),
+        (HEADER + "46094.375,a,1\n46094.3750578704,a,1\n", "line 3: .* day number"),
+        (HEADER, "no rows"),
+    ],
+)
+def test_a_bad_trace_says_where_and_why(read, data, message):
+    with pytest.raises(TraceError, match=message):
+        read(data)
+
+
+def test_options_settle_what_is_ambiguous(read):
+    trace = read(HEADER + '01/02/2026,a,"1,234"\n', mark="comma", order="dmy")
+    assert (trace.begins_at_s, trace.tasks[0].duration_us) == (1_769_904_000, 1_234_000)
