@@ -3,10 +3,20 @@
 from __future__ import annotations
 
 import click
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
 from fairqueue._broker import admin
 from fairqueue._celery.reporting import Reporter
-from fairqueue._cli.common import confirm, fair_queue, known_queues, valid_tenant, warn, yes_option
+from fairqueue._cli.common import (
+    Failure,
+    confirm,
+    fair_queue,
+    known_queues,
+    valid_tenant,
+    warn,
+    yes_option,
+)
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted
 
@@ -78,8 +88,14 @@ def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...
         confirm(f"Revoke {counted(waiting, 'waiting task')}{whose}? This cannot be undone.", yes)
         revoked = sum(admin.purge(broker, name, tenant) for name in queues)
     # Also with nothing to revoke, so that a purge that was interrupted can be finished.
-    for name in queues:
-        Reporter(fq._app, broker).drain(name)
+    try:
+        for name in queues:
+            Reporter(fq._app, broker).drain(name)
+    except (RedisError, OSError, OperationalError) as error:
+        raise Failure(
+            "The purged tasks will not run, but the result backend was not told of them all "
+            f"({error}). A worker will tell it."
+        ) from None
     click.echo(f"Revoked {counted(revoked, 'task')}{whose}.")
     if stock := sum(Watch(fq).stock_tasks(queues).values()):
         warn(f"Stock Celery's lists still have {counted(stock, 'task')}; see `celery purge`.")

@@ -51,9 +51,8 @@ def _for_slot(queue: QueueStats, tenant: TenantStats) -> tuple[str, str]:
         return "stalled", f"a slot: no task has started for {span(queue.stalled_for)} ({running})."
     others = queue.waiting_tenants - 1
     rivals = f"{counted(others, 'other tenant')} waiting" if others > 0 else "nobody else waiting"
-    share = (
-        f"it has {tenant.running:,} of the {running}, at weight {tenant.weight:g}, with {rivals}."
-    )
+    using = f"{tenant.running:,} of {queue.slots:,}"
+    share = f"it is using {using}, at weight {tenant.weight:g}, with {rivals}."
     if tenant.queued > queue.slots:
         return "own_backlog", f"slots, behind its own backlog: {share}"
     return "slot", f"a free slot: {share}"

@@ -5,6 +5,7 @@ import pickle
 import pytest
 from kombu import serialization
 
+from fairqueue._broker.local import free_port
 from fairqueue._broker.parcels import Arrival
 from fairqueue._broker.publishing import Publication
 from fairqueue._transport import envelope
@@ -77,6 +78,14 @@ def test_purge_asks_and_then_revokes_with_no_worker(desk):
     desk.run("purge", "--queue", "celery", "--yes")
     assert kept.state == "REVOKED"
     assert_balanced(desk.fleet.queue())
+
+
+def test_purge_names_a_result_backend_that_is_down(desk):
+    desk.setup()
+    desk.send("acme")
+    desk.setup(backend=f"redis://127.0.0.1:{free_port()}/0")
+    assert "result backend was not told" in desk.run("purge", "-t", "acme", "--yes", code=1)
+    assert desk.fleet.queue().queued == 0
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,8 @@ def pids(process, role):
 def test_patient_work_runs_beside_a_full_pool_and_shutdown_is_warm(fleet, how):
     tasks = fleet.setup(POLICY)
     process = start(fleet, "-c", "1")
-    workers = wait_for(lambda: len(found := fleet.fq.stats().workers) == 2 and found)
+    wait_for(lambda: [queue.workers for queue in fleet.fq.stats().queues.values()] == [1, 1])
+    workers = fleet.fq.stats().workers
     assert [(w.hostname.split("@")[0], w.queues, w.slots) for w in workers] == [
         ("patient-bulk", ["bulk"], 2),
         ("urgent", ["celery"], 1),
@@ -90,9 +91,9 @@ def test_the_procfile_runs_a_copy_of_the_fleet(fleet, tmp_path):
         fleet.processes.append(started[name])
     send = "import tasks\nfor task in tasks.notify, tasks.rebuild_index: task.delay('a').get(60)"
     subprocess.run([sys.executable, "-c", send], env=env, cwd=folder, check=True)
-    found = samples(fetch(metrics_url(started["exporter"])))
-    assert (found["slots", "celery"], found["slots", "bulk"]) == (4, 2)
-    assert "rebuilt the index" in started["patient"].log
+    url, slots = metrics_url(started["exporter"]), {("slots", "celery"): 4, ("slots", "bulk"): 2}
+    wait_for(lambda: slots.items() <= samples(fetch(url)).items())
+    wait_for(lambda: "rebuilt the index" in started["patient"].log)
     for process in started.values():
         process.popen.terminate()
     assert [process.popen.wait(60) for process in started.values()] == [0, 0, 0]
