@@ -1,4 +1,4 @@
-"""Runs luacheck on every script, assembled as Redis gets it.
+"""Runs luacheck on every script, joined with its includes.
 
 An include may define more than one script needs, so a top-level name there may go unused by a
 script. It is an error if no script uses it, and so is every other warning.
