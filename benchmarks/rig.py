@@ -103,7 +103,8 @@ class Rig:
 
 
 def spread(values, digits=2):
-    return f"{statistics.median(values):,.{digits}f} ({min(values):,.{digits}f} to {max(values):,.{digits}f})"
+    figures = statistics.median(values), min(values), max(values)
+    return "{} ({} to {})".format(*(f"{figure:,.{digits}f}" for figure in figures))
 
 
 def compare(title, measure, names, rounds, digits=0):

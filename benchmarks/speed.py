@@ -6,6 +6,8 @@ import importlib.util
 import statistics
 import time
 import tracemalloc
+from collections.abc import Callable
+from typing import NamedTuple
 
 import psutil
 from celery import group
@@ -115,34 +117,70 @@ def fan_out_kilobytes(server, items):
         return peak / 1024
 
 
+PAIR = [FAIRQUEUE, STOCK]
+
+
+class Measure(NamedTuple):
+    title: str
+    take: Callable
+    compared: list[str]
+    digits: int = 0
+    varies: bool = True
+
+
+MEASURES = {
+    "drain": Measure(
+        "No-op tasks drained per second", drained_per_second, [*PAIR, STOCK_FAIR, *OTHERS]
+    ),
+    "publish": Measure("Publishes per second", published_per_second, PAIR + OTHERS),
+    "publish-results": Measure(
+        "Publishes per second, with a Redis result backend",
+        functools.partial(published_per_second, backend=True),
+        PAIR,
+    ),
+    "group": Measure(
+        "Members of groups of 1,000 published per second", group_members_per_second, PAIR
+    ),
+    "group-results": Measure(
+        "Members published per second, with a Redis result backend",
+        functools.partial(group_members_per_second, backend=True),
+        PAIR,
+    ),
+    "latency": Measure(
+        "Milliseconds from publish to start on an idle worker", latency_ms, PAIR + OTHERS, 2
+    ),
+    "bytes": Measure(
+        "Redis bytes per small queued task", bytes_per_task, PAIR + OTHERS, varies=False
+    ),
+    "idle": Measure(
+        "Redis commands per second from an idle worker", idle_commands_per_second, PAIR, 1, False
+    ),
+    "memory": Measure(
+        "Worker megabytes", worker_megabytes, ["100,000 countdown tasks", "none"], 1, False
+    ),
+    "fan-out": Measure(
+        "A fan-out caller's peak kilobytes",
+        fan_out_kilobytes,
+        ["100000 items", "1000 items"],
+        varies=False,
+    ),
+}
+
+
 def main():
-    pair, with_results = [FAIRQUEUE, STOCK], {"backend": True}
-    # Title, measure, what is compared, decimals, and whether it varies enough to repeat.
-    measures = {
-        "drain": ("No-op tasks drained per second", drained_per_second, [*pair, STOCK_FAIR, *OTHERS], 0, True),
-        "publish": ("Publishes per second", published_per_second, pair + OTHERS, 0, True),
-        "publish-results": ("Publishes per second, with a Redis result backend", functools.partial(published_per_second, **with_results), pair, 0, True),
-        "group": ("Members of groups of 1,000 published per second", group_members_per_second, pair, 0, True),
-        "group-results": ("The same, with a Redis result backend", functools.partial(group_members_per_second, **with_results), pair, 0, True),
-        "latency": ("Milliseconds from publish to start on an idle worker", latency_ms, pair + OTHERS, 2, True),
-        "bytes": ("Redis bytes per small queued task", bytes_per_task, pair + OTHERS, 0, False),
-        "idle": ("Redis commands per second from an idle worker", idle_commands_per_second, pair, 1, False),
-        "memory": ("Worker megabytes", worker_megabytes, ["100,000 countdown tasks", "none"], 1, False),
-        "fan-out": ("A fan-out caller's peak kilobytes", fan_out_kilobytes, ["100000 items", "1000 items"], 0, False),
-    }  # fmt: skip
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(measures)}, expired")
+    parser.add_argument("only", nargs="*", help=f"any of: {', '.join(MEASURES)}, expired")
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with real_server() as server:
-        for name in options.only or [*measures, "expired"]:
+        for name in options.only or [*MEASURES, "expired"]:
             if name == "expired":
                 print(
                     "\nBehind 20,000 expired tasks a live one started after {:.2f} s; "
                     "after {:.1f} s the last was {}".format(*seconds_behind_expired(server))
                 )
                 continue
-            title, measure, names, digits, varies = measures[name]
+            title, measure, names, digits, varies = MEASURES[name]
             rounds = options.rounds if varies else 1
             compare(title, functools.partial(measure, server), names, rounds, digits)
 

@@ -87,6 +87,10 @@ class Adoption:
                     (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
                 )
             if not tenant:
-                ticket.tenant = options.tenant_of(args, kwargs) or ticket.tenant
+                # A stock worker does not say whether it put its own result first.
+                is_shifted = bool(args and head.get("parent_id"))
+                ticket.tenant = (
+                    options.tenant_of(args, kwargs, first_is_result=is_shifted) or ticket.tenant
+                )
             ticket.cost = options.cost_of(args, kwargs) if cost is None else units.parse_cost(cost)
         return ticket

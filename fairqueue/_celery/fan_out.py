@@ -177,6 +177,13 @@ def _single_task(app: Any, given: object, what: str) -> Any:
     return signature
 
 
+def _time_limit(app: Any, signature: Any, timeout_s: float | None) -> float | None:
+    own = signature.options.get("time_limit") or getattr(
+        app.tasks.get(signature.task), "time_limit", None
+    )
+    return min(filter(None, (own, timeout_s)), default=None)
+
+
 def _pack_callback(app: Any, then: Any, tenant: str | None) -> str:
     make_serializable(then)
     kind, encoding, data = serialization.dumps(dict(then), app.conf.task_serializer)
@@ -247,7 +254,11 @@ def start_run(
             item = {"place": runs.item_of(run_id, index), "id": task_id, "timeout": timeout_s}
             # The run keeps the values, so the backend need not, unless the signature has an id.
             options = {"ignore_result": "task_id" not in signature.options, **signature.options}
-            options.update(task_id=task_id, add_to_parent=False, time_limit=timeout_s)
+            options.update(
+                task_id=task_id,
+                add_to_parent=False,
+                time_limit=_time_limit(app, signature, timeout_s),
+            )
             with lineage.noting(item=item):
                 signature.apply_async(**options)
             if tasks.total != index + 1:

@@ -46,8 +46,13 @@ class Sender:
     def __init__(self, outbox: Outbox, catalogue: TaskCatalogue) -> None:
         self.outbox, self._catalogue = outbox, catalogue
         self._app = outbox.app
-        self._send_stock = self._app.send_task
-        self._positional = list(inspect.signature(self._send_stock).parameters)[3:]
+        self._replaced = vars(self._app).get("send_task")
+        self._positional = list(inspect.signature(self._app.send_task).parameters)[3:]
+
+    @property
+    def _send_stock(self) -> Any:
+        # Tracing libraries patch the class, maybe later.
+        return self._replaced or type(self._app).send_task.__get__(self._app)
 
     def __call__(
         self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import random
+import threading
 import time
 from collections.abc import Callable
 from typing import Any
@@ -28,6 +30,7 @@ class Outbox:
         self.app, self.broker, self.server = app, broker, server
         self.refusals = RecentRefusals(broker)
         self._marker = marker
+        self._turns: dict[int, threading.Semaphore] = {}
 
     def owns(self, connection: Any) -> bool:
         """Whether it leads to this app's broker."""
@@ -37,7 +40,7 @@ class Outbox:
         """Retries and fails as Celery's own publishing does, by this policy or the app's."""
         try:
             try:
-                return attempt()
+                return self._in_turn(attempt)
             except UNREACHABLE:
                 conf = self.app.conf
                 if policy is None:
@@ -47,9 +50,19 @@ class Outbox:
             options = {key: policy[key] for key in _RETRY_KEYS if key in policy}
             if options.get("max_retries"):
                 options["max_retries"] -= 1
-            return retry_over_time(attempt, UNREACHABLE, **options)
+            return retry_over_time(self._in_turn, UNREACHABLE, [attempt], **options)
         except (RedisError, OSError) as error:
             raise OperationalError(str(error)) from error
+
+    def _in_turn(self, attempt: Callable[[], Any]) -> Any:
+        """Holds a thousand greenlets to `broker_pool_limit` connections, as kombu's pool would."""
+        pid = os.getpid()
+        if pid not in self._turns:
+            self._turns.setdefault(
+                pid, threading.Semaphore(self.app.conf.broker_pool_limit or 2**30)
+            )
+        with self._turns[pid]:
+            return attempt()
 
 
 class Bundle:

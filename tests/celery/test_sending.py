@@ -3,6 +3,7 @@
 import enum
 import random
 import uuid
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
 
 import pytest
@@ -197,3 +198,18 @@ def test_a_task_sent_on_another_connection_goes_there(fleet):
         tasks.work.apply_async(("acme",), connection=own)
         assert other.default_channel.client.llen("celery") == 1
     assert tenants(fleet) == {"acme": 1}
+
+
+def test_a_patch_of_the_app_class_still_sees_each_task(fleet, monkeypatch):
+    tasks, stock, seen = fleet.setup(), Celery.send_task, []
+    monkeypatch.setattr(Celery, "send_task", lambda *a, **k: seen.append(a[1]) or stock(*a, **k))
+    tasks.work.delay("acme")
+    assert (seen, tenants(fleet)) == (["work"], {"acme": 1})
+
+
+@pytest.mark.real_redis
+def test_many_threads_share_broker_pool_limit_connections(fleet):
+    tasks = fleet.setup(backend=False, broker_pool_limit=2)
+    with ThreadPoolExecutor(20) as pool:
+        list(pool.map(tasks.work.delay, ["acme"] * 400))
+    assert fleet.redis.info()["connected_clients"] <= 2 + 1

@@ -36,12 +36,13 @@ def test_a_rollout_runs_old_and_new_work_once(fleet, server):
 def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
     old = fleet.setup(fair=False)
     old.echo.apply_async(("later",), countdown=3600)
+    old.work.apply_async(("the result before",), parent_id="a link", priority=9)
     for label, priority in (("c", 9), ("a", 0), ("b", 0)):
         old.echo.apply_async((label,), priority=priority, tenant="acme")
     fleet.setup()
     fleet.worker(slots=1)
-    assert [row["args"] for row in fleet.starts(3)] == ["['a']", "['b']", "['c']"]
-    assert fleet.starts()[0]["terms"]["tenant"] == "acme"
+    assert [row["args"] for row in fleet.starts(3, task="echo")] == ["['a']", "['b']", "['c']"]
+    assert {row["terms"]["tenant"] for row in fleet.starts(4)} == {"acme", "default"}
     assert fleet.queue().scheduled == 1
     assert not fleet.redis.exists("celery")
 

@@ -146,6 +146,14 @@ def test_a_large_chord_runs_whole(fleet):
     ]
 
 
+def test_results_can_come_back_over_rpc(fleet):
+    t = fleet.setup(backend="rpc://")
+    fleet.worker(slots=1)
+    assert group(t.add.s(1, 1), t.add.s(2, 2))().get(30) == [2, 4]
+    with pytest.raises(TaskRevokedError):
+        t.echo.apply_async(countdown=5, deadline=1).get(30)
+
+
 def test_priority_orders_a_tenants_tasks_and_arrival_breaks_ties(fleet):
     t = fleet.setup()
     for label, priority in enumerate([9, 0, 5, 3, 0, None]):

@@ -68,6 +68,12 @@ def test_a_thread_that_cannot_be_ended_is_reported_and_keeps_its_slot(fleet, poo
     assert [item.status for item in run.get(timeout=30).items] == ["timed_out", "ok"]
 
 
+def test_a_tasks_own_shorter_time_limit_still_holds(fleet):
+    tasks = fleet.setup(options={"hold": {"time_limit": 0.5}})
+    fleet.worker(slots=1)
+    assert fleet.fq.fan_out([tasks.hold.s("acme", "never")], timeout="1h").get(30).timed_out == 1
+
+
 def test_past_the_deadline_the_rest_never_start(fleet):
     tasks = fleet.setup()
     fleet.worker(slots=2)

@@ -162,9 +162,12 @@ class Puller:
         free = min(self._free_slots(), CALL_LEASES) if queues and not self._is_failing else 0
         try:
             leases = self._fetch(free, queues)
-        except (RedisError, OSError, LayoutError) as error:
+        except Exception as error:
             if not self._is_failing:
-                logger.warning("Cannot fetch tasks, and will keep trying: %s", error)
+                is_odd = not isinstance(error, RedisError | OSError | LayoutError)
+                logger.warning(
+                    "Cannot fetch tasks, and will keep trying: %s", error, exc_info=is_odd
+                )
             self.alarm.ring_in(_RETRY_S if self._is_failing else 0.01)
             self._is_failing, self.is_catching_up = True, False
             return
