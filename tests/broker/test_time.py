@@ -135,3 +135,13 @@ def test_a_claim_whose_reply_was_lost_is_given_the_same_reports(world, later):
     world.t += later
     assert claim(world, "one") == lost
     assert len(lost + claim(world, "two", settled="one")) == 150
+
+
+@pytest.mark.real_redis
+def test_a_recorder_hears_the_name_of_a_task_that_expires_as_it_arrives(world):
+    world.redis.hset(world.key("meta"), "trace", "recorder")
+    with world.redis.pubsub() as recorder:
+        recorder.subscribe("recorder")
+        assert recorder.get_message(timeout=30)["type"] == "subscribe"
+        world.send(eta=10, by=5)
+        assert recorder.get_message(timeout=30)["data"].startswith(b"q a task ")

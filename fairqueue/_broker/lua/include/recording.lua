@@ -1,6 +1,6 @@
 -- What `fairqueue record` hears: a line for each task that ran or expired, while it listens.
 --   line  queue tenant name due deadline cost microseconds_run   (the last is '-' if it never ran)
---@include base
+--@include entries
 
 -- Channels are shared by all of a server's databases, so this one's has a name of its own.
 -- An ACL may forbid Pub/Sub, which must not stop any work.
@@ -21,5 +21,6 @@ end
 
 local function record(t, task, took_us)
   pcall(call, 'PUBLISH', meta[4], format('%s %s %s %d %d %.14g %s', t.q.name, t.id,
-    task.name or '-', task.due, task.deadline, task.cost, took_us and int(took_us) or '-'))
+    task.name or parse_entry(task.entry).name, task.due, task.deadline, task.cost,
+    took_us and int(took_us) or '-'))
 end
