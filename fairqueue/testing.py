@@ -32,7 +32,7 @@ _START = datetime(2030, 1, 1, tzinfo=timezone.utc)
 
 
 class FakeBroker:
-    """Inside its `with`, the app publishes to an empty Redis in this process, on a stopped clock."""
+    """Inside its `with`, the app uses an empty Redis in this process, on a stopped clock."""
 
     def __init__(self, fq: FairQueue) -> None:
         if not isinstance(fq, FairQueue):

@@ -69,7 +69,7 @@ def compare(stock: list[Record], fair: list[Record]) -> Group:
         heading = f"{title:^22}\n{'median':>7}{'longest':>9}{'share':>6}\n{'wait':>7}{'wait':>9}"
         table.add_column(Text(heading, style), style=style, no_wrap=True)
     for tenant in TENANTS:
-        pace = f"{tenant.every_s:g} s apart" if tenant.every_s else "at once"
+        pace = f"over {tenant.tasks * tenant.every_s:.1f} s" if tenant.every_s else "at once"
         cells = (
             f"{one.median_wait_s:5.2f} s{one.longest_wait_s:7.2f} s{one.share:6.0%}"
             for one in (side[tenant.name] for side in sides)

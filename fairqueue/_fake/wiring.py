@@ -19,7 +19,7 @@ from fairqueue._broker.client import Client
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._fake.results import MemoryBackend
 from fairqueue._gates.slots import Doorman
-from fairqueue._transport.channel import MARKER, FairChannel, Transport, register
+from fairqueue._transport.channel import MARKER, FairChannel, Transport
 from fairqueue._transport.server import KombuServer
 
 
@@ -43,8 +43,8 @@ def _transport_on(server: fakeredis.FakeServer) -> type:
 
 
 @contextlib.contextmanager
-def _connections(app: Any, broker: Broker) -> Iterator[None]:
-    transport, marker = _transport_on(fakeredis.FakeServer()), register(broker)
+def _connections(app: Any, marker: str) -> Iterator[None]:
+    transport = _transport_on(fakeredis.FakeServer())
 
     def connection(*_: object, transport_options: Any = None, **__: object) -> Any:
         options = {**(transport_options or {}), MARKER: marker}
@@ -87,15 +87,16 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             keys = ["task_always_eager", *([f"{prefix}TASK_ALWAYS_EAGER"] if prefix else [])]
             app.conf.update(dict.fromkeys(keys, False))
             stack.callback(app.conf.update, dict.fromkeys(keys, True))
-        stack.enter_context(_connections(app, broker))
+        stack.enter_context(_connections(app, fq._outbox._marker))
         stack.enter_context(_results(app))
         server = KombuServer(app.connection_for_write)
+        # The app's own server keeps the first connection that it makes, which must not be ours.
+        stack.enter_context(mock.patch.dict(vars(fq._server), vars(server), clear=True))
         for owner, name, fake in (
             (fq._quick_broker, "client", Client(server)),
             (fq._quick_broker, "clock", clock),
             (broker, "client", Client(server)),
             (broker, "clock", clock),
-            (fq._adoption, "_server", server),
             (fq._outbox, "refusals", _NoMemory(broker)),
             # Its thread may outlive the test, so it gets a broker that is never restored.
             (fq, "_doorman", Doorman(Broker(Client(server), broker.policy, clock))),

@@ -71,7 +71,7 @@ def read_number(text: str, mark: DecimalMark | None) -> Decimal | None:
         )
     if mark is not None and mark not in readings:
         raise ValueError(f"{text!r} does not fit this file, whose decimal mark is a {mark}")
-    return readings[mark or next(iter(readings))]
+    return readings[mark] if mark else readings.popitem()[1]
 
 
 def read_seconds(text: str, mark: DecimalMark | None, unit_s: Decimal) -> Decimal:

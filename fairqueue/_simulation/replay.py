@@ -25,6 +25,9 @@ from fairqueue._simulation.trace import Trace
 
 # A busy worker bills its running tasks, and drops what has expired, this often.
 _HEARTBEAT_US = 1_000_000
+# Billing is most of a replay's work, so the bill of a long task may lag by this part of its run.
+# That changes nothing for tasks of under 16 heartbeats.
+_BILLING_LAG = 1 / 16
 # A stock list is one line with no limits. No real tenant has this id, since a trace is text.
 _STOCK_TENANT = "\0stock"
 
@@ -72,6 +75,8 @@ class _Replay:
         self._workers = [_Worker(f"w{number}", pool) for number, pool in enumerate(pools)]
         self._worker_of = {queue: worker for worker in self._workers for queue in worker.queues}
         self._backlogs: Counter[tuple[str, str]] = Counter()
+        self._waiting_in: Counter[str] = Counter()
+        self._billed_us: dict[str, int] = {}
         self._can_expire = any(task.deadline_us is not None for task in trace.tasks) or any(
             queue.max_wait for queue in policy.queues.values()
         )
@@ -101,9 +106,17 @@ class _Replay:
         if beat_us == self._beat_us:
             return
         self._beat_us, now_us, self._now_us = beat_us, self._now_us, beat_us
-        running = [task for worker in self._workers for task in worker.running]
-        billed = [(t.lease_id, beat_us - t.started_us) for t in running if t.started_us < beat_us]
-        leasing.renew(self._broker, billed)
+        bills = []
+        for worker in self._workers:
+            # Time that nobody waited for is no debt, so it is billed before anybody waits.
+            is_contended = all(self._waiting_in[queue] for queue in worker.queues)
+            for task in worker.running:
+                run_us = beat_us - task.started_us
+                lag_us = run_us * _BILLING_LAG if is_contended else 0
+                if run_us - self._billed_us.get(task.lease_id, 0) > max(0, lag_us):
+                    self._billed_us[task.lease_id] = run_us
+                    bills.append((task.lease_id, run_us))
+        leasing.renew(self._broker, bills)
         for worker in self._workers:
             while self._can_expire and worker.waiting:
                 swept = leasing.sweep(self._broker, worker.card, 1)
@@ -136,12 +149,14 @@ class _Replay:
         task = self._tasks[index]
         self._worker_of[task.queue].waiting += change
         self._backlogs[task.queue, task.tenant] += change
+        self._waiting_in[task.queue] += change
 
     def _pull(self, worker: _Worker) -> None:
         now_us, running, name = self._now_us, worker.running, worker.card.worker_id
         endings: list[Ending] = []
         while running and running[0].ends_us <= now_us and len(endings) < CALL_LEASES:
             done = heapq.heappop(running)
+            self._billed_us.pop(done.lease_id, None)
             endings.append(Ending(done.lease_id, "succeeded", max(1, now_us - done.started_us)))
         free = min(worker.card.slots - len(running), CALL_LEASES)
         fetched = leasing.fetch(

@@ -4,7 +4,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from celery import Celery, chord, exceptions
+from celery import Celery, chord, exceptions, group
 
 from fairqueue import FairQueue, QueueFull, RateLimited
 from fairqueue.testing import FakeBroker, fake_broker  # noqa: F401
@@ -51,6 +51,12 @@ def test_refusals_are_real_and_follow_the_clock(fleet, broker):
     broker.advance("1s")
     work.delay("free")
     assert fleet.queue().oldest_age == 30
+
+
+def test_a_group_is_refused_whole(fleet):
+    with pytest.raises(QueueFull):
+        group(fleet.tasks.work.s("small") for _ in range(2)).delay()
+    assert fleet.queue().queued == 0
 
 
 def test_expired_work_is_revoked_with_its_chain(fleet, broker):
