@@ -74,6 +74,7 @@ class Client:
         connection = self.server.new_connection()
         if self._timeout_s:
             connection.socket_timeout = connection.socket_connect_timeout = self._timeout_s
+        connection.connect()  # With Sentinel, only this looks for the master.
         return connection
 
     def _exchange(self, connection: Any, packed: bytes) -> Any:

@@ -51,10 +51,11 @@ class Parcel(NamedTuple):
     task_id: str
     name: str
     payload: bytes
+    redelivered: bool = False
 
     @classmethod
     def parse(cls, stored: bytes) -> Parcel:
-        queue, tenant, lane, due, _, deadline, cost, tries, _, item, task_id, name, payload = (
+        queue, tenant, lane, due, _, deadline, cost, tries, flags, item, task_id, name, payload = (
             stored.split(b" ", 12)
         )
         return cls(
@@ -70,4 +71,5 @@ class Parcel(NamedTuple):
             unescape(task_id),
             unescape(name),
             payload,
+            int(flags) >= 2,
         )

@@ -93,7 +93,7 @@ def unpack(parcel: Parcel) -> Message:
         terms["deadline"] = parcel.deadline_ms
     if parcel.item == NO_ITEM:
         terms.pop("item", None)
-    if parcel.tries:
+    if parcel.redelivered:
         headers["redelivered"] = properties["delivery_info"]["redelivered"] = True
     content_type, content_encoding = kind or _JSON
     return {

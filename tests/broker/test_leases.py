@@ -27,7 +27,7 @@ def test_a_heartbeat_renews_only_the_leases_that_it_names(world):
     known, forgotten = world.start(2)
     world.pass_time(2.5, renewing=[known])
     (again,) = world.start(2)
-    assert again.parcel == forgotten.parcel._replace(tries=1)
+    assert again.parcel == forgotten.parcel._replace(tries=1, redelivered=True)
     assert world.renew(known, forgotten) == [forgotten.lease]
 
 

@@ -135,6 +135,9 @@ def test_however_a_task_ends_the_tenants_next_one_starts(fleet, acks_late):
         end()
         assert tasks.work.delay("acme").get(30) == "acme"
     finished = fleet.drained().totals.finished
+    assert [row["again"] for row in fleet.starts(args="['acme', 'requeue']")] == [False, True][
+        : 1 + acks_late
+    ]
     assert (finished["retried"], finished["ignored"], finished["timed_out"]) == (1, 1, 2)
 
 

@@ -12,7 +12,7 @@ remove_dead(id)
 if retries then
   local queue, tenant, lane, task = open_parcel(match(stored, '^%S+ %S+ (.*)'))
   local t = load_tenant(load_queue(queue), tenant)
-  task.due, task.deadline, task.tries, task.item = now, 0, 0, false
+  task.due, task.deadline, task.tries, task.item, task.redelivered = now, 0, 0, false, false
   count(t.q, 'accepted')
   store(t, lane, task)
   save_all()

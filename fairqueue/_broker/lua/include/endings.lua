@@ -7,6 +7,7 @@
 -- Puts the task back, and returns true, unless it has ended for good.
 local function put_back(lease, outcome, detail)
   local t, task = lease.t, lease.task
+  task.redelivered = task.redelivered or outcome == 'lost' or outcome == 'requeued'
   if outcome == 'lost' then
     task.tries = task.tries + 1
     repack(task)

@@ -46,6 +46,10 @@ local function wake(queue_name)
 end
 
 local function save_queue(q)
+  -- A queue that a worker only looked at is not made: it may be a stock list, or one per worker.
+  if not (q.stored or next(q.counts) or next(q.tenants) or q.state.paused) then
+    return
+  end
   local packed = encode(q.state)
   if packed ~= q.stored then
     call('SET', q.key, packed)
