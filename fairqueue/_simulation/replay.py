@@ -192,7 +192,7 @@ class _Replay:
     def _expired_at_us(self, index: int) -> int:
         task = self._tasks[index]
         max_wait = self._policy._queue(task.queue).max_wait
-        limits = (task.deadline_us, max_wait and round(max_wait * 1e6))
+        limits = (task.deadline_us, round(max_wait * 1e6) if max_wait else None)
         return task.arrival_us + min(limit for limit in limits if limit is not None)
 
 
