@@ -36,7 +36,7 @@ def real_server(*options):
         yield server
 
 
-def wait_for(condition, timeout_s=600, every_s=0.02):
+def wait_for(condition, timeout_s=90, every_s=0.02):
     gives_up_at = time.monotonic() + timeout_s
     while not condition():
         if time.monotonic() > gives_up_at:
@@ -86,9 +86,9 @@ class Rig:
     def start_idle_worker(self, **options):
         """A worker that has run a few tasks, and has nothing left to do."""
         worker = self.start_worker(**options)
-        for _ in range(20):
+        for count in range(1, 9):
             self.peer.send("warm-up")
-        self.wait_for_runs(20)
+            self.wait_for_runs(count)
         self.record.write_bytes(b"")
         return worker
 

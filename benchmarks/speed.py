@@ -3,6 +3,8 @@
 import argparse
 import functools
 import importlib.util
+import os
+import signal
 import statistics
 import time
 import tracemalloc
@@ -28,12 +30,14 @@ def drained_per_second(server, peer):
     # celery-ranch reads its whole backlog for each task, so it gets a small one.
     count = 400 if peer == RANCH else 6000
     with Rig(server, peer) as rig:
+        worker = rig.start_idle_worker()
+        os.killpg(worker.pid, signal.SIGSTOP)
         publish(rig, count)
-        rig.start_worker()
-        # It can also drop a task when two of its processes pick the same one.
-        ends = sorted(at for _, _, at in rig.wait_for_runs(count * 0.9))
-        first, last = count // 10, int(count * 0.9) - 1
-        return (last - first) / (ends[last] - ends[first])
+        began = time.time()
+        os.killpg(worker.pid, signal.SIGCONT)
+        # It can also leave tasks unrun, so all are timed to 70% of the backlog.
+        timed = count * 7 // 10
+        return timed / (sorted(at for _, _, at in rig.wait_for_runs(timed))[timed - 1] - began)
 
 
 def published_per_second(server, peer, backend=False):

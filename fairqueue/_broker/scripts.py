@@ -12,6 +12,9 @@ _LUA = Path(__file__).parent / "lua"
 _INCLUDE = re.compile(r"^--@include (\w+)$", re.MULTILINE)
 _DEFINITION = re.compile(r"^local (?=function (\w+)|([\w, ]+) = )", re.MULTILINE)
 _WORD = re.compile(r"--.*|(\w+)")
+# Each call makes every closure anew, and Lua searches a list for each local that one captures.
+# What follows these includes goes in a function, which captures their names once for all.
+_USED_EVERYWHERE = ("base", "rules")
 
 
 class Script(NamedTuple):
@@ -54,12 +57,14 @@ def _in_a_block(text: str, wanted: set[str]) -> str:
 
 @cache
 def script(name: str) -> Script:
-    *includes, main = script_parts(name).values()
-    blocks, wanted = [main], set(_WORD.findall(main))
-    for text in reversed(includes):
-        blocks.append(_in_a_block(text, wanted))
+    *includes, (_, rest) = script_parts(name).items()
+    wanted = set(_WORD.findall(rest))
+    for path, text in reversed(includes):
+        if path.stem in _USED_EVERYWHERE:
+            rest = f"return (function() {rest} end)()"
+        rest = f"{_in_a_block(text, wanted)}\n{rest}"
         wanted.update(_WORD.findall(text))
-    source = "\n".join(reversed(blocks)).encode()
+    source = rest.encode()
     return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
 
 

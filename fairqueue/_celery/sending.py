@@ -17,6 +17,7 @@ from fairqueue._broker import admin
 from fairqueue._celery import canvas, results
 from fairqueue._celery.gathering import Gathering, gathering
 from fairqueue._celery.options import TaskCatalogue
+from fairqueue._celery.plain import ShortCut, plain_repr
 from fairqueue._celery.ticketing import CALL_KEYWORDS, make_ticket
 from fairqueue._errors import Refused
 from fairqueue._policy import units
@@ -28,24 +29,13 @@ from fairqueue._transport.tickets import Ticket
 # On a request: a retry to publish once the try before it has stored its state.
 HELD_RETRY = "fairqueue_held_retry"
 _LINKED = ("chain", "chord", "link", "link_error")
-_PLAIN = (int, float, bool, type(None))
-
-
-def plain_repr(values: Any, most: int) -> str | None:
-    """What Celery's `saferepr` gives, many times sooner, if that is just `repr`."""
-    if type(values) not in (tuple, list, dict) or len(values) > 20:
-        return None
-    for value in (*values, *values.values()) if type(values) is dict else values:
-        if type(value) not in _PLAIN and not (type(value) is str and len(value) < 200):
-            return None
-    text = repr(values)
-    return text if len(text) < most and "\\" not in text and '"' not in text else None
 
 
 class Sender:
     def __init__(self, outbox: Outbox, catalogue: TaskCatalogue) -> None:
         self.outbox, self._catalogue = outbox, catalogue
         self._app = outbox.app
+        self._short_cut = ShortCut(self._app)
         self._replaced = vars(self._app).get("send_task")
         self._positional = list(inspect.signature(self._app.send_task).parameters)[3:]
 
@@ -100,7 +90,7 @@ class Sender:
         given = options.get("producer") or options.get("publisher")
         if connection := options.pop("connection", None):
             given = amqp.Producer(connection, auto_declare=False)
-        if given and not outbox.owns(given.connection):
+        if given is not None and not outbox.owns(given.connection):
             options.update({"producer": given, TERMS: ticket.stock_terms()})
             return self._send_stock(ticket.name, args, kwargs, **options)
         bundle = None
@@ -109,13 +99,16 @@ class Sender:
             bundle.block_s = max(bundle.block_s, block_s)
             pending.add(ticket.task_id, options)
         producer = options["producer"] = FairProducer(outbox, ticket, bundle, given)
-        if "argsrepr" not in options and "kwargsrepr" not in options:
-            options["argsrepr"] = plain_repr(args or (), amqp.argsrepr_maxsize)
-            options["kwargsrepr"] = plain_repr(kwargs or {}, amqp.kwargsrepr_maxsize)
-            producer.hints = "argsrepr", "kwargsrepr"
-        token = results.publishing.set(outbox)
+        stock, token = self._send_stock, results.publishing.set(outbox)
         try:
-            return self._send_stock(ticket.name, args, kwargs, **options)
+            result = self._short_cut.send(stock, ticket.name, args, kwargs, options)
+            if result is not None:
+                return result
+            if "argsrepr" not in options and "kwargsrepr" not in options:
+                options["argsrepr"] = plain_repr(args or (), amqp.argsrepr_maxsize)
+                options["kwargsrepr"] = plain_repr(kwargs or {}, amqp.kwargsrepr_maxsize)
+                producer.hints = "argsrepr", "kwargsrepr"
+            return stock(ticket.name, args, kwargs, **options)
         except (Refused, OperationalError) as error:
             results.unsubscribe(self._app.backend, ticket.task_id, error)
             raise

@@ -67,9 +67,12 @@ class FairProducer:
         """Celery calls this between its own retries. The broker's client reconnects by itself."""
 
     def publish(self, body: Any, **options: Any) -> None:
-        if "correlation_id" not in options:
+        if "correlation_id" in options:
+            self.publish_task(body, options)
+        else:
             self._by_kombu(lambda producer: producer.publish(body, **options))  # An event.
-            return
+
+    def publish_task(self, body: Any, options: dict[str, Any]) -> None:
         for hint in self.hints:
             options.pop(hint, None)
         exchange, key = (

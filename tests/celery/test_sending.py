@@ -12,8 +12,11 @@ from celery.utils.saferepr import saferepr
 from kombu import Connection
 
 from fairqueue import CostTooHigh, FairQueue, PolicyError, QueueFull, RateLimited
+from fairqueue._broker import leasing
 from fairqueue._broker.publishing import MAX_MESSAGE_BYTES
-from fairqueue._celery.sending import plain_repr
+from fairqueue._celery.plain import ShortCut, plain_repr
+from fairqueue._transport import envelope
+from fairqueue._transport.tickets import decode_body
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.short
@@ -213,3 +216,30 @@ def test_many_threads_share_broker_pool_limit_connections(fleet):
     with ThreadPoolExecutor(20) as pool:
         list(pool.map(tasks.work.delay, ["acme"] * 400))
     assert fleet.redis.info()["connected_clients"] <= 2 + 1
+
+
+@pytest.mark.parametrize(
+    "conf",
+    [{}, {"task_compression": "gzip", "task_ignore_result": True, "task_default_priority": 4},
+     {"task_routes": {"work": {"queue": "celery", "priority": 7}}, "task_serializer": "msgpack"}],
+)  # fmt: skip
+def test_the_short_cut_sends_what_celerys_send_task_does(fleet, monkeypatch, conf):
+    tasks, taken, messages, short_cut = fleet.setup(**conf), [], [], ShortCut.send
+
+    def noting(*arguments):
+        taken.append(short_cut(*arguments))
+        return taken[-1]
+
+    for send in (noting, lambda *arguments: None):
+        monkeypatch.setattr(ShortCut, "send", send)
+        tasks.work.apply_async(("acme",), {"seconds": [1]}, task_id="a")
+        tasks.work.apply_async(("acme",), task_id="b", queue="celery", priority=9)
+        group([tasks.work.s("acme").set(task_id="c")]).apply_async(task_id="g")
+        parcels = leasing.fetch(fleet.fq._broker, "w", len(messages) * 3, 3, ["celery"]).parcels
+        messages.append([envelope.unpack(parcel) for parcel in parcels])
+    assert [result.id for result in taken] == ["a", "b", "c"]
+    for message in messages[0] + messages[1]:
+        # gzip may hold the time, and Celery passes on options that were not given, as None.
+        message["body"] = decode_body(message, ["application/json", "application/x-msgpack"])
+        message["properties"] = {k: v for k, v in message["properties"].items() if v is not None}
+    assert messages[0] == messages[1]

@@ -10,8 +10,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from vine import promise
-
 
 class HubAlarm:
     """For the prefork, thread and solo pools, whose consumer runs on kombu's event loop."""
@@ -35,12 +33,6 @@ class HubAlarm:
             with contextlib.suppress(BlockingIOError):
                 self._ringer.send(b"!")
 
-    def ring_after_poll(self) -> None:
-        """Saves a turn of the loop. Only for its own thread, while it handles what it polled."""
-        if not self._is_due:
-            self._is_due = True
-            self._hub.call_soon(promise(self._fire))
-
     def ring_in(self, delay_s: float) -> None:
         if (at := time.monotonic() + delay_s) < self._timer_at - 0.001:
             self._timer_at = at
@@ -53,9 +45,6 @@ class HubAlarm:
     def _on_bell(self) -> None:
         with contextlib.suppress(BlockingIOError):
             self._bell.recv(4096)
-        self._fire()
-
-    def _fire(self) -> None:
         self._is_due = False
         self._run()
 
@@ -77,8 +66,6 @@ class ThreadAlarm:
 
     def ring(self) -> None:
         self._bell.set()
-
-    ring_after_poll = ring
 
     def ring_in(self, delay_s: float) -> None:
         self._timer_at = min(self._timer_at, time.monotonic() + delay_s)

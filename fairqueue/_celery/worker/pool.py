@@ -41,9 +41,7 @@ class _Job:
             if self._on_result:
                 self._on_result(result)
         finally:
-            self.watch.in_result_handler = True
             self.end(None)
-            self.watch.in_result_handler = False
         return None
 
     def _error(self, info: Any) -> None:
@@ -103,7 +101,6 @@ class PoolWatch:
         self.jobs: set[_Job] = set()
         self.others: set[_Job] = set()
         self.on_free = on_free
-        self.in_result_handler = False
         self._pool, self._find, self._on_start = pool, find, on_start
         self._apply, self._flush = pool.apply_async, None
         pool.apply_async = self._apply_async

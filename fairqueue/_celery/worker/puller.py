@@ -92,10 +92,7 @@ class Puller:
         self._endings.append(lease.ending)
         self._busy.discard(lease)
         self._parked.discard(lease)
-        if self.pool.in_result_handler and self.pool.has_children:
-            self.alarm.ring_after_poll()
-        else:
-            self.alarm.ring()
+        self.alarm.ring()
 
     def _free_slots(self) -> int:
         is_stopping = (
