@@ -26,10 +26,10 @@ def test_a_dump_opens_and_drains(fleet, layout):
     tasks = fleet.setup(dump["policy"], task_acks_late=True)
     fq, broker, result = fleet.fq, fleet.fq._broker, fleet.app.AsyncResult
 
-    broker.clock = lambda: dump["written_at"] + 1
+    broker.clock = lambda: dump["written_at"] + 0.5
     queue = fleet.queue()
-    assert (queue.queued, queue.held, queue.scheduled, queue.running) == (9, 1, 3, 1)
-    assert (queue.tenants["acme"].weight, fq.stats().resources["llm"].in_use) == (4, 0)
+    assert (queue.queued, queue.held, queue.scheduled, queue.running) == (8, 1, 3, 1)
+    assert (queue.tenants["acme"].weight, fq.stats().resources["llm"].in_use) == (4, 1)
     assert_balanced(queue)
     assert [dead.dead_id for dead in admin.list_dead(broker)] == ["dead"]
     with pytest.raises(QuotaExceeded) as refused:
