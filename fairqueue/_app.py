@@ -13,8 +13,9 @@ from fairqueue._broker.client import Client
 from fairqueue._broker.gates import Meter
 from fairqueue._broker.stats import Stats
 from fairqueue._celery.adoption import Adoption
-from fairqueue._celery.fan_out import Run, open_run, start_run
+from fairqueue._celery.fan_out import start_run
 from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
+from fairqueue._celery.run import Run, open_run
 from fairqueue._celery.sending import take_over_sending
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
 from fairqueue._celery.worker.step import add_to_workers

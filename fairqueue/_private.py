@@ -139,7 +139,16 @@ def tell_pubsub(consumer: Any, command: str, keys: list[bytes]) -> None:
                 getattr(consumer._pubsub, command)(*keys[start : start + 1000])
 
 
-# The prefork pool
+def call_errbacks(backend: Any, request: Any, error: Exception) -> None:
+    backend._call_task_errbacks(request, error, None)
+
+
+# Pools
+
+
+def pool_size(pool: Any) -> int:
+    """Before Celery 5.7, a green pool's `num_processes` is how many greenlets are running."""
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
 
 
 @contextlib.contextmanager

@@ -98,6 +98,11 @@ def renew(broker: Broker, running_us: Sequence[tuple[str, int]]) -> list[str]:
     return [name.decode() for name in gone]
 
 
+def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
+    """Says whether a held task may run again after a loss. Returns whether it may still start."""
+    return bool(broker.run("park", lease, int(repeatable)))
+
+
 def sweep(broker: Broker, card: Card, lasts_s: float, replaces: Card | None = None) -> Swept:
     old = replaces.pack() if replaces and replaces != card else ""
     again_ms, reporting, oldest = broker.run(

@@ -11,9 +11,9 @@ from redis import RedisError
 
 from fairqueue._broker import gates, runs
 from fairqueue._celery import canvas, lineage
-from fairqueue._celery.fan_out import describe
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.retry_budget import limit_retries
+from fairqueue._celery.run import describe
 from fairqueue._celery.sending import HELD_RETRY
 from fairqueue._transport.outbox import Outbox
 

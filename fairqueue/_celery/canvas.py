@@ -31,16 +31,19 @@ def make_serializable(signatures: Any) -> None:
             make_serializable(part if isinstance(part, dict) else list(part))
 
 
-def _notes_for(args: Any, parent_id: str | None, task_id: str | None = None) -> dict[str, Any]:
+def _notes_for(signature: Any, args: Any, parent_id: str | None) -> dict[str, Any]:
     """What this call shows about its origin, beyond what is noted."""
     noted = lineage.origin.get()
     if noted.kind == "new":
         parent = lineage.find_parent()
-        if parent and parent.name == lineage.CHORD_UNLOCK:
-            is_retry = task_id == parent.task_id
-            return {} if is_retry else {"kind": "body", "result": args[0] if args else NO_RESULT}
+        if not parent or signature.options.get("task_id") == parent.task_id:
+            return {}
+        # `add_to_chord` has counted its task already, so a refusal would hang the chord.
+        joins_chord = parent.chord_id and signature.options.get("group_id") == parent.chord_id
+        if parent.name == lineage.CHORD_UNLOCK or (joins_chord and not parent_id):
+            return {"kind": "body", "result": args[0] if args else NO_RESULT}
         # Celery names the parent itself only when it carries a canvas on.
-        if parent and parent_id and parent_id == parent.task_id:
+        if parent_id and parent_id == parent.task_id:
             return {"kind": "link", "result": args[0] if args else NO_RESULT}
     elif args and noted.result is NO_RESULT and noted.kind in ("body", "errback"):
         return {"result": args[0]}
@@ -49,7 +52,7 @@ def _notes_for(args: Any, parent_id: str | None, task_id: str | None = None) -> 
 
 def _single(apply_async: Method) -> Method:
     def wrapper(signature: Any, args: Any = None, *rest: Any, **options: Any) -> Any:
-        notes = _notes_for(args, options.get("parent_id"), signature.options.get("task_id"))
+        notes = _notes_for(signature, args, options.get("parent_id"))
         if signature.immutable and (notes or lineage.origin.get().result is not NO_RESULT):
             notes["result"] = NO_RESULT
         if not notes:
@@ -62,7 +65,10 @@ def _single(apply_async: Method) -> Method:
 
 def _compound(apply_async: Method, *, whole: bool) -> Method:
     def wrapper(signature: Any, args: Any = None, *rest: Any, **options: Any) -> Any:
-        notes, given = _notes_for(args, options.get("parent_id")), signature.options | options
+        notes, given = (
+            _notes_for(signature, args, options.get("parent_id")),
+            signature.options | options,
+        )
         if given.get("tenant") is not None and "tenant" not in (given.get("stamped_headers") or ()):
             notes["tenant"] = given["tenant"]
         if isinstance(signature, canvas.chord) and given.get("deadline") is not None:

@@ -24,6 +24,7 @@ class Parent(NamedTuple):
     task_id: str | None
     name: str | None
     terms: dict[str, Any]
+    chord_id: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +61,9 @@ def find_parent() -> Parent | None:
     parent = None
     # A task that was applied in place has no terms, and takes those of the task around it.
     for task, request in _private.running_requests():
-        parent = (parent or Parent(request.id, task.name, {}))._replace(terms=terms_of(request))
+        parent = (
+            parent or Parent(request.id, task.name, {}, request.chord and request.group)
+        )._replace(terms=terms_of(request))
         if parent.terms:
             break
     return parent or origin.get().parent

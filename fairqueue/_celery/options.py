@@ -129,12 +129,13 @@ def parse_options(
 
 
 def _keyword_on(task: Any, keyword: str) -> object:
-    """A base class may have a method or a property of this name for its own purposes."""
+    """A task class may have a method or a property of this name for its own purposes."""
     value = inspect.getattr_static(type(task), keyword, None)
     if isinstance(value, staticmethod):
         return value.__func__
-    if not hasattr(value, "__get__") or keyword in vars(type(task)):
-        return None if isinstance(value, property) else value
+    is_from_decorator = {keyword, "__wrapped__"} <= vars(type(task)).keys()
+    if is_from_decorator or not hasattr(value, "__get__"):
+        return value
     return getattr(task, keyword) if keyword == "tenant_from" else None
 
 

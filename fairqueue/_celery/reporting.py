@@ -15,6 +15,7 @@ from kombu.exceptions import DecodeError, OperationalError
 from kombu.serialization import prepare_accept_content
 from redis import RedisError
 
+from fairqueue import _private
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
@@ -102,7 +103,8 @@ class Reporter:
         if is_out_of_memory(error):
             # With nothing left to drain, it is the reports that keep Redis full.
             return admin.count_waiting(self._broker, queue) > 0
-        return isinstance(error, RedisError | OSError | OperationalError)
+        is_outage = isinstance(error, RedisError | OSError | OperationalError)
+        return is_outage or bool(self._app.backend.exception_safe_to_retry(error))
 
     def _report(self, kind: str, text: bytes) -> None:
         if kind == "then":
@@ -125,7 +127,7 @@ class Reporter:
         backend, error = (task or app).backend, _error_for(kind, parcel)
         stores = not request.ignore_result or bool(task and task.store_errors_even_if_ignored)
         # Its worker may have died between storing the result and ending the lease.
-        if is_loss and stores and _state_in(backend, parcel.task_id) in states.READY_STATES:
+        if is_loss and stores and _has_own_result(backend, parcel.task_id, error):
             return
         state = states.FAILURE if is_loss else states.REVOKED
         try:
@@ -138,9 +140,11 @@ class Reporter:
                 error,
                 request=request,
                 store_result=stores,
-                call_errbacks=kind != "revoked",
+                call_errbacks=False,
                 state=state,
             )
+            if request.errbacks and kind != "revoked":
+                _call_errbacks(backend, request, error)
             if parcel.name == lineage.CHORD_UNLOCK:
                 backend.chord_error_from_stack(app.signature(request.args[1]), error)
         self._announce(task, request, error, is_loss, expired=kind == "expired")
@@ -164,8 +168,19 @@ class Reporter:
                 dispatcher.send(event, uuid=request.id, **fields)
 
 
-def _state_in(backend: Any, task_id: str) -> str | None:
+def _has_own_result(backend: Any, task_id: str, error: Exception) -> bool:
+    """Not counting this same error, from a report that was cut short."""
     try:
-        return str(backend.get_state(task_id)) if backend.persistent else None
-    except NotImplementedError:
-        return None
+        meta = backend.get_task_meta(task_id, cache=False) if backend.persistent else {}
+    except (NotImplementedError, AttributeError):
+        return False
+    return meta.get("status") in states.READY_STATES and str(meta["result"]) != str(error)
+
+
+def _call_errbacks(backend: Any, request: Any, error: Exception) -> None:
+    try:
+        _private.call_errbacks(backend, request, error)
+    except OperationalError:
+        raise  # The broker is down.
+    except Exception:
+        logger.exception("An errback of task %r failed", request.id)

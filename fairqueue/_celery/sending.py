@@ -118,9 +118,14 @@ class Sender:
 
 
 def _is_doomed(ticket: Ticket, options: dict[str, Any], now_s: float) -> bool:
-    eta = options.get("eta")
-    due_s = maybe_iso8601(eta).timestamp() if eta else now_s + (options.get("countdown") or 0)
-    return 0 < (ticket.deadline_ms or ticket.inherited_ms) < (due_s + 0.1) * 1000
+    def moment(value: Any) -> float:
+        is_relative = isinstance(value, int | float)
+        return float(now_s + value if is_relative else maybe_iso8601(value).timestamp())
+
+    due_s = moment(options.get("eta") or options.get("countdown") or 0) + 0.1
+    expires = options.get("expires")
+    is_expired = expires is not None and moment(expires) < due_s
+    return is_expired or 0 < ticket.earliest_deadline_ms < due_s * 1000
 
 
 def _storing(revoke: Callable[..., Any]) -> Callable[..., Any]:

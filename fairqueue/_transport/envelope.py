@@ -90,7 +90,7 @@ def unpack(parcel: Parcel) -> Message:
     terms = properties.setdefault(TERMS, {})
     terms.update(tenant=parcel.tenant, cost=parcel.cost)
     if parcel.deadline_ms:
-        terms["deadline"] = parcel.deadline_ms
+        terms.setdefault("deadline", parcel.deadline_ms)
     if parcel.item == NO_ITEM:
         terms.pop("item", None)
     if parcel.redelivered:

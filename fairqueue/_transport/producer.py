@@ -82,6 +82,8 @@ class FairProducer:
         policy = options["retry_policy"] if options["retry"] else {"max_retries": 0}
         queues = [key]
         if exchange:
+            # A group holds a producer while it waits for its turn, so all take them in that order.
+            self._stock_producer()
             queues = self.outbox.with_retries(lambda: self._route(exchange, options), policy)
         rules = self.outbox.broker.policy()
         fair = [queue for queue in queues or () if rules._queue(queue).enabled]

@@ -50,15 +50,22 @@ class Ticket:
     def stock_terms(self) -> dict[str, Any]:
         """For a message that goes to a stock list, so that its children keep the tenant."""
         terms = self.carried | {"tenant": self.tenant, "cost": self.cost}
-        deadline = min(filter(None, (self.deadline_ms, self.inherited_ms)), default=0)
-        return terms | {"deadline": deadline} if deadline else terms
+        return terms | {"deadline": self.earliest_deadline_ms}
+
+    @property
+    def earliest_deadline_ms(self) -> int:
+        return min(filter(None, (self.deadline_ms, self.inherited_ms)), default=0)
 
     def arrival(self, message: Message, queue: str, priority: int, now_s: float) -> Arrival:
         # Protocol 1 keeps its times in the body.
         timing = message["headers"] if "task" in message["headers"] else decode_body(message)
         expires_ms = _on_clock(timing.get("expires"), now_s)
-        if self.carried:
-            message["properties"][TERMS] = self.carried
+        # The broker drops a task at `expires` too, but later steps inherit only a deadline.
+        carried = (
+            self.carried | {"deadline": self.earliest_deadline_ms} if expires_ms else self.carried
+        )
+        if carried:
+            message["properties"][TERMS] = carried
         else:
             message["properties"].pop(TERMS, None)
         return Arrival(

@@ -1,7 +1,9 @@
 """What `.delay()` does, with a real broker and no worker."""
 
 import enum
+import functools
 import random
+import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime
@@ -243,3 +245,28 @@ def test_the_short_cut_sends_what_celerys_send_task_does(fleet, monkeypatch, con
         message["body"] = decode_body(message, ["application/json", "application/x-msgpack"])
         message["properties"] = {k: v for k, v in message["properties"].items() if v is not None}
     assert messages[0] == messages[1]
+
+
+def test_a_task_classs_own_members_are_not_keywords(fleet):
+    fleet.setup()
+
+    class Priced(Task):
+        name, tenant = "priced", "acme"
+        resource = functools.cached_property(lambda self: object())
+
+        def cost(self, order): ...
+
+        def run(self): ...
+
+    fleet.app.register_task(Priced()).delay()
+    assert tenants(fleet) == {"acme": 1}
+
+
+def test_groups_and_routed_tasks_in_many_threads_do_not_deadlock(fleet):
+    tasks = fleet.setup(backend=False, broker_pool_limit=1)
+    routed = tasks.echo.s().set(exchange="celery", routing_key="celery")
+    sends = [routed, group(routed.clone(), routed.clone())] * 40
+    threads = [threading.Thread(target=send.clone().delay, daemon=True) for send in sends]
+    for thread in threads:
+        thread.start()
+    wait_for(lambda: fleet.queue().queued == 120)

@@ -68,6 +68,9 @@ def test_retries_and_links_inherit_a_deadline_and_the_rest_do_not(fleet):
     assert deadlines(t.end_by.s("a", "error"), link_error=t.errback.s()) == [True, None]
     assert deadlines(chord([t.add.s(1, 1)], t.total.s())) == [True, None]
     assert deadlines(t.send.s("a", t.echo.s())) == [True, None]
+    (t.echo.s().set(expires=60) | t.echo.s()).delay()
+    assert not any(deadline for _, deadline in terms_of_all(fleet, "deadline"))
+    assert deadlines(t.echo.s().set(expires=60) | t.echo.s()) == [True, True]
     later = t.echo.s().set(deadline=timedelta(minutes=1))
     assert deadlines(t.echo.s() | later) == [True, False]
 
@@ -92,10 +95,11 @@ def test_nothing_hangs_on_a_task_that_expires(fleet):
     assert {row["task"] for row in fleet.starts()} == {"add", "errback"}
 
 
-def test_a_retry_due_after_its_deadline_expires_at_once(fleet):
+@pytest.mark.parametrize("limit", ["deadline", "expires"])
+def test_a_retry_due_after_its_deadline_expires_at_once(fleet, limit):
     t = fleet.setup()
     fleet.worker(slots=1)
-    result = t.end_by.apply_async(("acme", "retry"), {"countdown": 600}, deadline="60s")
+    result = t.end_by.apply_async(("acme", "retry"), {"countdown": 600}, **{limit: 60})
     with pytest.raises(TaskRevokedError):
         result.get(30)
     assert fleet.drained().totals.expired == 1
@@ -125,12 +129,14 @@ def test_started_work_passes_a_full_queue_and_new_work_does_not(fleet):
         t.send.s("acme", t.echo.s("instead"), "replace"),
         t.end_by.s("acme", "error").on_error(t.errback.s()),
         t.send.s("acme", t.echo.s()),
+        chord([t.send.s("acme", t.add.s(1, 1), "add_to_chord")], t.echo.s()),
     ]
-    chained, body, replaced, _, child = [flow.delay() for flow in flows]
+    chained, body, replaced, _, child, grown = [flow.delay() for flow in flows]
     fleet.fq.set_tenant("acme", max_queued=0)
     fleet.release("go")
     assert (chained.get(30), replaced.get(30)) == ("acme", "instead")
     assert body.get(30) == [["acme", "acme"]] * 2
+    assert len(grown.get(30)) == 2
     fleet.starts(1, task="errback")
     with pytest.raises(QueueFull):
         child.get(30)

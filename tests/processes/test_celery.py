@@ -150,6 +150,20 @@ def test_tasks_held_by_celerys_own_rate_limit_leave_the_slots_free(fleet):
     assert (queue.queued, queue.running) == (2, 0)
 
 
+@pytest.mark.short
+def test_a_task_held_for_a_rate_limit_outlives_its_worker_and_keeps_its_deadline(fleet):
+    tasks = fleet.setup({"lease": "2s"}, options={"add": {"rate_limit": "1/h"}})
+    doomed = fleet.worker(slots=1)
+    held = [tasks.add.delay(n, 0) for n in range(3)]
+    assert tasks.echo.delay(1).get(30) == 1
+    doomed.kill()
+    fleet.worker(slots=1, options={"add": {"rate_limit": "30/m"}})
+    assert [result.get(30) for result in held] == [0, 1, 2]
+    late = tasks.add.apply_async((1, 1), deadline="300ms")
+    wait_for(lambda: late.state == states.REVOKED)
+    assert len(fleet.starts(task="add")) == 3
+
+
 def test_a_worker_refuses_to_start_with_a_broken_task_or_a_newer_layout(fleet):
     fleet.setup()
     broken = fleet.script(

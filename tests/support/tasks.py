@@ -103,6 +103,8 @@ def build(folder, settings):
         signature = app.signature(signature)
         if how == "replace":
             return self.replace(signature)
+        if how == "add_to_chord":
+            return self.add_to_chord(signature) and 0
         if how == "fan_out":
             return fq.fan_out(signature.tasks, width=2).id
         return signature.delay().id

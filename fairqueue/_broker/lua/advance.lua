@@ -21,8 +21,5 @@ elseif change == 'sent' then
   call('DEL', batch.key .. ':then')
 end
 local unfinished = save_batches()
-for _, q in pairs(open_queues) do
-  q.wakes = q.wakes or q.has_reports
-end
 save_all()
 return unfinished and 1 or 0

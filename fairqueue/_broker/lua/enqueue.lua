@@ -80,8 +80,5 @@ else
 end
 
 local unfinished = save_batches()
-for _, q in pairs(open_queues) do
-  q.wakes = q.wakes or q.has_reports
-end
 save_all()
 return staged and unfinished and 2 or 1

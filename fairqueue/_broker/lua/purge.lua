@@ -57,6 +57,5 @@ end
 if save_batches() then
   batches_next = batches_at ~= '' and batches_at or '0'
 end
-q.wakes = q.has_reports
 save_all()
 return { q.counts.revoked or 0, batches_next, tenants_at, schedule_at }

@@ -14,7 +14,6 @@ for message in take do
   call('RPOP', list)
   count(t.q, 'accepted')
   accept(t, lane, task)
-  t.q.wakes = t.q.wakes or t.q.has_reports
   moved = moved + 1
 end
 save_batches()

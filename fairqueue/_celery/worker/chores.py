@@ -1,4 +1,4 @@
-"""A worker's background threads, other than its heartbeat: each waits on one thing."""
+"""A worker's background threads, and the small ones among them: each waits on one thing."""
 
 from __future__ import annotations
 

@@ -10,13 +10,11 @@ from typing import Any
 
 from celery.utils.time import rate
 
-from fairqueue._broker import leasing, runs
+from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Card
 from fairqueue._broker.rules import TaskFacts
-from fairqueue._celery.worker.lease import Lease
 from fairqueue._celery.worker.puller import Puller
-from fairqueue._gates.governor import GOVERN_EVERY_S, govern
 
 logger = logging.getLogger("fairqueue")
 _BUSY_S, _IDLE_S, _POLICY_S = 1.0, 5.0, 0.25
@@ -44,36 +42,11 @@ class Heartbeat:
     def __init__(
         self, consumer: Any, broker: Broker, puller: Puller, on_round: Callable[[list[str]], None]
     ) -> None:
-        self._consumer, self._broker, self._puller, self._on_round = (
-            consumer,
-            broker,
-            puller,
-            on_round,
-        )
+        self._consumer, self._broker, self._puller = consumer, broker, puller
+        self._on_round = on_round
         self.card: Card | None = None
-        self._renewed_at = self._swept_at = self._governed_at = -math.inf
-        self._sweep_by = self._governs_until = -math.inf
+        self._renewed_at = self._swept_at = self._sweep_by = -math.inf
         self._late: set[str] = set()
-        self._timed: set[Lease] = set()
-
-    def watch(self, lease: Lease) -> bool:
-        """Notes a task that has started. Returns whether the thread must wake for it."""
-        was_governing = time.monotonic() < self._governs_until
-        if lease.parcel.gate and any(r.adaptive for r in self._broker.policy().resources.values()):
-            self._governs_until = time.monotonic() + _BUSY_S
-            if not was_governing:
-                return self._watch_item(lease) or True
-        return self._watch_item(lease)
-
-    def _watch_item(self, lease: Lease) -> bool:
-        # Only threads and the solo pool cannot end a task at its time limit.
-        pool = self._consumer.pool
-        if lease.terms.get("item", {}).get("timeout") and not (
-            pool.uses_semaphore or pool.is_green
-        ):
-            self._timed.add(lease)
-            return True
-        return False
 
     def step(self) -> float:
         puller, now = self._puller, time.monotonic()
@@ -93,13 +66,7 @@ class Heartbeat:
         )
         if card != self.card or now >= min(self._swept_at + every_s, self._sweep_by):
             self._sweep(card, lasts_s=max(3.0, 3 * min(_IDLE_S, quarter_s)))
-        wake_at = min(
-            self._renewed_at + busy_s,
-            self._swept_at + every_s,
-            self._sweep_by,
-            self._govern(now),
-            self._time_items_out(now),
-        )
+        wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_POLICY_S, wake_at - time.monotonic()))
 
     def _renew(self) -> None:
@@ -114,8 +81,6 @@ class Heartbeat:
                 )
                 if not leases[name].started_at:
                     leases[name].end("unstarted")
-        if any(lease.parcel.gate for lease in leases.values()) and self._governs_until > -math.inf:
-            self._governs_until = time.monotonic() + 2 * _BUSY_S
 
     def _sweep(self, card: Card, lasts_s: float) -> None:
         learn_task_facts(self._broker, self._consumer)
@@ -145,25 +110,3 @@ class Heartbeat:
         elif age_s < alert_age * 0.8 and queue in self._late:
             self._late.discard(queue)
             logger.warning("Queue %r has recovered: its oldest task has waited %.1fs", queue, age_s)
-
-    def _govern(self, now: float) -> float:
-        if now >= self._governs_until:
-            return math.inf
-        if now - self._governed_at >= GOVERN_EVERY_S:
-            self._governed_at = now
-            for name in self._broker.policy().resources:
-                govern(self._broker, name)
-        return self._governed_at + GOVERN_EVERY_S
-
-    def _time_items_out(self, now: float) -> float:
-        next_at = math.inf
-        for lease in list(self._timed):
-            item = lease.terms["item"]
-            times_out_at = lease.started_at + item["timeout"]
-            if not lease.ending and now < times_out_at:
-                next_at = min(next_at, times_out_at)
-                continue
-            if not lease.ending:
-                runs.settle(self._broker, item["place"], b"t")
-            self._timed.discard(lease)
-        return next_at

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from celery.worker import state as worker_state
 
 from fairqueue import _private
 from fairqueue._celery import lineage
@@ -130,7 +131,9 @@ class PoolWatch:
         if not tag.startswith(_LEASE_TAG):
             return None
         lease = self._find(tag.removeprefix(_LEASE_TAG))
-        if lease is None or lease.ending:
+        if lease is None:
+            if request := worker_state.requests.get(args[1]):
+                worker_state.task_ready(request)
             # It went back to the broker while it waited here. Celery frees the slot on this error.
             raise TaskRevokedError(args[1])
         return lease

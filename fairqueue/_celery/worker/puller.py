@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import logging
 import secrets
@@ -14,6 +15,7 @@ from typing import Any
 from celery.worker import state as worker_state
 from redis import RedisError
 
+from fairqueue import _private
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched
@@ -41,7 +43,7 @@ class Puller:
         self.on_reports: Callable[[], None] = lambda: None
         self.on_watched_start: Callable[[Lease], None] = lambda lease: None
         self.alarm = HubAlarm(consumer.hub, self._pull) if consumer.hub else ThreadAlarm(self._pull)
-        self.pool = PoolWatch(consumer.pool, self.leases.get, self._on_start, self.alarm.ring)
+        self.pool = PoolWatch(consumer.pool, self._find, self._on_start, self.alarm.ring)
         self._consumer, self._broker = consumer, broker
         self._delivery = Delivery(consumer, catalogue)
         self._channel: Any = None
@@ -59,7 +61,9 @@ class Puller:
     def slots(self) -> int:
         # The autoscaler grows only when the worker holds more tasks than it has processes.
         autoscaler = getattr(self._consumer.controller, "autoscaler", None)
-        return int(autoscaler.max_concurrency if autoscaler else self._consumer.pool.num_processes)
+        return int(
+            autoscaler.max_concurrency if autoscaler else _private.pool_size(self._consumer.pool)
+        )
 
     def resume(self, channel: Any) -> None:
         self._channel = channel
@@ -80,6 +84,25 @@ class Puller:
             if oldest and time.monotonic() - oldest.ended_at < older_than_s:
                 return
             self._fetch(0, [])
+
+    def _park(self, lease: Lease) -> None:
+        self._busy.discard(lease)
+        self._parked.add(lease)
+        self._set_repeatable(lease, True)
+        self.alarm.ring()
+
+    def _set_repeatable(self, lease: Lease, repeatable: bool) -> None:
+        with contextlib.suppress(RedisError, OSError):
+            if leasing.set_repeatable(self._broker, lease.id, repeatable):
+                return
+        lease.end("unstarted")
+
+    def _find(self, lease_id: str) -> Lease | None:
+        """The lease of a task that is about to start, unless it has gone back to the broker."""
+        lease = self.leases.get(lease_id)
+        if lease and lease in self._parked:
+            self._set_repeatable(lease, lease.acks_late)
+        return None if lease is None or lease.ending else lease
 
     def _on_start(self, lease: Lease) -> None:
         self._parked.discard(lease)
@@ -177,9 +200,7 @@ class Puller:
         for lease in leases:
             self._delivery.deliver(lease)
             if lease.is_parked and not (lease.started_at or lease.ending):
-                self._busy.discard(lease)
-                self._parked.add(lease)
-                self.alarm.ring()
+                self._park(lease)
         if is_starved:
             self.is_hungry.set()
         if self._is_failing or self._endings:

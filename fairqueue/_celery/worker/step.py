@@ -22,6 +22,7 @@ from fairqueue._celery.reporting import Reporter
 from fairqueue._celery.worker.chores import Chore, Intake, Reports, Waiter
 from fairqueue._celery.worker.heartbeat import Heartbeat, learn_task_facts
 from fairqueue._celery.worker.lease import Lease
+from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._celery.worker.puller import Puller
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._transport.outbox import Outbox
@@ -38,6 +39,7 @@ class _Worker:
         self._reporter = Reporter(consumer.app, broker)
         self._reports = Reports(self.puller, self._reporter)
         self._heartbeat = Heartbeat(consumer, broker, self.puller, self._after_round)
+        self._oversight = Oversight(broker, consumer.pool)
         self._chores: dict[str, Chore] = {}
         self._waiter: Waiter | None = None
 
@@ -53,6 +55,7 @@ class _Worker:
         self._chores["intake"] = Chore(
             "intake", Intake(self.broker, self.puller, self._adoption).step
         )
+        self._chores["oversight"] = Chore("oversight", self._oversight.step)
         self._chores["heartbeat"] = Chore("heartbeat", self._heartbeat.step)
         self.puller.on_reports = self._chores["reports"].nudge
         self.puller.on_watched_start = self._watch
@@ -85,8 +88,8 @@ class _Worker:
                 )
 
     def _watch(self, lease: Lease) -> None:
-        if self._heartbeat.watch(lease):
-            self._chores["heartbeat"].nudge()
+        if self._oversight.watch(lease):
+            self._chores["oversight"].nudge()
 
     def _on_consume(self) -> None:
         self.puller.alarm.ring()

@@ -9,7 +9,7 @@ local function report(q, kind, text)
   if call('RPUSH', q.key .. ':reports', kind .. ' ' .. text) == 1 then
     call('SADD', P .. 'reporting', q.name)
   end
-  q.has_reports = true
+  q.has_reports, q.wakes = true, true
 end
 
 local function open_arrival(arrival, skew)

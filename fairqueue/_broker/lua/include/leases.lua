@@ -70,6 +70,11 @@ local function load_lease(id)
   }
 end
 
+local function save_lease(lease)
+  call('HSET', LEASES, lease.id, format('%d %d %d %d %d ', lease.started, lease.billed_us,
+    lease.reserved, lease.in_flight, lease.again and 1 or 0) .. lease.parcel)
+end
+
 local function bill_until(lease, took_us, reserved)
   local t, owed_us = lease.t, max(0, took_us - lease.billed_us)
   lease.billed_us = lease.billed_us + owed_us
@@ -85,8 +90,7 @@ local function renew_lease(lease, took_us)
   bill_until(lease, took_us, 0)
   t.state.estimate = max(estimate_of(t), took_us)
   note_lease(t)
-  call('HSET', LEASES, lease.id, format('%d %d %d %d %d ', lease.started, lease.billed_us,
-    lease.reserved, lease.in_flight, lease.again and 1 or 0) .. lease.parcel)
+  save_lease(lease)
   call('ZADD', LEASE_TIMES, int(now + rules.lease), lease.id)
   for _, r in ipairs(resources_of(lease.gate)) do
     r.in_use = r.in_use + call('ZADD', r.key .. ':holders', int(now + rules.lease), lease.id)

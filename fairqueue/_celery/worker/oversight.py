@@ -1,0 +1,60 @@
+"""Watches the few running tasks that need it: adaptive resources' holders, and timed items."""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import Any
+
+from fairqueue._broker import runs
+from fairqueue._broker.broker import Broker
+from fairqueue._celery.worker.lease import Lease
+from fairqueue._gates.governor import GOVERN_EVERY_S, govern
+
+
+class Oversight:
+    def __init__(self, broker: Broker, pool: Any) -> None:
+        self._broker = broker
+        # Threads and the solo pool cannot end a task at its time limit.
+        self._times_items = not (pool.uses_semaphore or pool.is_green)
+        self._holders: set[Lease] = set()
+        self._timed: set[Lease] = set()
+        self._governed_at = -math.inf
+
+    def watch(self, lease: Lease) -> bool:
+        """Notes a task that has started. Returns whether `step` must run for it now."""
+        is_timed = self._times_items and bool(lease.terms.get("item", {}).get("timeout"))
+        if is_timed:
+            self._timed.add(lease)
+        if lease.parcel.gate and any(r.adaptive for r in self._broker.policy().resources.values()):
+            self._holders.add(lease)
+            return is_timed or len(self._holders) == 1
+        return is_timed
+
+    def step(self) -> float | None:
+        wake_at = min(self._govern(), self._time_items_out())
+        return None if wake_at == math.inf else max(0.001, wake_at - time.monotonic())
+
+    def _govern(self) -> float:
+        now = time.monotonic()
+        if self._holders and now - self._governed_at >= GOVERN_EVERY_S:
+            self._governed_at = now
+            for name in self._broker.policy().resources:
+                govern(self._broker, name)
+            # A holder stays for one more turn, in which its sample has reached the broker.
+            ended_by = now - GOVERN_EVERY_S
+            self._holders -= {one for one in list(self._holders) if 0 < one.ended_at < ended_by}
+        return self._governed_at + GOVERN_EVERY_S if self._holders else math.inf
+
+    def _time_items_out(self) -> float:
+        next_at = math.inf
+        for lease in list(self._timed):
+            item = lease.terms["item"]
+            times_out_at = lease.started_at + item["timeout"]
+            if not lease.ending and time.monotonic() < times_out_at:
+                next_at = min(next_at, times_out_at)
+                continue
+            if not lease.ending:
+                runs.settle(self._broker, item["place"], b"t")
+            self._timed.discard(lease)
+        return next_at
