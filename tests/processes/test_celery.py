@@ -102,7 +102,8 @@ def test_several_queues_take_turns_on_one_worker(fleet):
         tasks.echo.delay()
         tasks.add.delay(1, 1)
     fleet.worker("-Q", "celery,sums", slots=1)
-    assert [row["task"] for row in fleet.starts(10)[:10]].count("add") == 5
+    order = [row["task"] for row in fleet.starts(12)[2:12]]
+    assert order in (["add", "echo"] * 5, ["echo", "add"] * 5)
 
 
 def test_topics_and_broadcasts_reach_every_queue(fleet):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import logging
 import secrets
 import threading
@@ -51,7 +50,7 @@ class Puller:
         self._busy: set[Lease] = set()
         self._parked: set[Lease] = set()
         self._next_number = 0
-        self._turns = itertools.count()
+        self._served_last = ""
         self._is_failing = False
 
     def queues(self) -> list[str]:
@@ -147,8 +146,8 @@ class Puller:
         if free:
             self._next_number += free
         is_strict = bool(queues) and self._channel.queue_order_strategy == "priority"
-        if len(queues) > 1 and not is_strict:
-            turn = next(self._turns) % len(queues)
+        if self._served_last in queues and not is_strict:
+            turn = queues.index(self._served_last) + 1
             queues = queues[turn:] + queues[:turn]
         try:
             fetched = leasing.fetch(
@@ -160,6 +159,8 @@ class Puller:
             raise
         for ending in endings:
             self.leases.pop(ending.lease_id, None)
+        if fetched.parcels:
+            self._served_last = fetched.parcels[-1].queue
         if fetched.has_reports:
             self.on_reports()
         if queues:
