@@ -67,7 +67,7 @@ def plot(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=15)
     parser.add_argument("--plot", default="docs/images/overload.png")
     options = parser.parse_args()
     results = {}

@@ -13,8 +13,8 @@ from fairqueue._broker.names import unescape
 
 COLUMNS = ("arrival_s", "tenant", "duration_s", "cost", "deadline_s", "queue", "task")
 _POLL_S = 0.1
-# An idle worker makes its round every five seconds.
-_PATIENCE_S = 15.0
+# An idle worker makes its round every 7.5 seconds.
+_PATIENCE_S = 20.0
 
 
 class _Heard(NamedTuple):

@@ -17,7 +17,7 @@ from fairqueue._broker.rules import TaskFacts
 from fairqueue._celery.worker.puller import Puller
 
 logger = logging.getLogger("fairqueue")
-_BUSY_S, _IDLE_S, _POLICY_S = 1.0, 5.0, 0.25
+_BUSY_S, _IDLE_S, _POLICY_S = 1.0, 7.5, 0.25
 
 
 def learn_task_facts(broker: Broker, consumer: Any) -> None:
@@ -65,7 +65,7 @@ class Heartbeat:
             self._broker.policy()._fingerprint,
         )
         if card != self.card or now >= min(self._swept_at + every_s, self._sweep_by):
-            self._sweep(card, lasts_s=max(3.0, 3 * min(_IDLE_S, quarter_s)))
+            self._sweep(card, lasts_s=max(3.0, 2 * min(_IDLE_S, quarter_s)))
         wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_POLICY_S, wake_at - time.monotonic()))
 
