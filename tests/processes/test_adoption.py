@@ -6,12 +6,13 @@ import pytest
 
 from tests.support.waiting import wait_for
 
-PRODUCE = "for n in range({count}): print(tasks.work.delay('old', 0.005).id)"
-
-
-def stock_producer(fleet, count):
-    source = f"from tests.support.app import tasks\n{PRODUCE.format(count=count)}"
-    return fleet.spawn("-c", source, fair=False)
+PRODUCE = """
+import pathlib, time
+from tests.support.app import tasks
+while not pathlib.Path("producer.released").exists():
+    print(tasks.work.delay("old", 0.005).id)
+    time.sleep(0.03)
+"""
 
 
 def assert_each_ran_once(fleet, ids):
@@ -20,16 +21,22 @@ def assert_each_ran_once(fleet, ids):
 
 
 @pytest.mark.short
-def test_a_rollout_runs_old_and_new_work_once(fleet, server):
-    tasks, count = fleet.setup(backend=False), 100 if server.is_embedded else 600
+def test_a_rollout_runs_old_and_new_work_once(fleet):
+    tasks = fleet.setup(backend=False)
     stock_worker = fleet.worker(slots=1, fair=False)
-    producer = stock_producer(fleet, count)
+    producer = fleet.spawn("-c", PRODUCE, fair=False)
     fleet.starts(5)
-    fleet.worker(slots=2)
+    fair_worker = fleet.worker(slots=2)
     ids = [tasks.work.delay("new", 0.005).id for _ in range(50)]
-    assert stock_worker.stop() == producer.popen.wait(60) == 0
+    assert stock_worker.stop() == 0
+    fleet.starts(10, worker=fair_worker.name, args="['old', 0.005]")
+    fleet.release("producer")
+    assert producer.popen.wait(60) == 0
     assert_each_ran_once(fleet, ids + producer.log.split())
-    assert {row["terms"].get("tenant") for row in fleet.starts(worker="w2@test")} == {"old", "new"}
+    assert {row["terms"]["tenant"] for row in fleet.starts(worker=fair_worker.name)} == {
+        "old",
+        "new",
+    }
     fleet.drained()
 
 
@@ -48,17 +55,17 @@ def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
 
 
 @pytest.mark.short
-def test_a_rollback_under_load_loses_nothing(fleet, server):
+def test_a_rollback_under_load_loses_nothing(fleet):
     policy = fleet.folder / "policy.toml"
     policy.write_text("[queues.celery]\nenabled = true\n")
-    tasks, count = fleet.setup(policy, backend=False), 100 if server.is_embedded else 400
+    tasks = fleet.setup(policy, backend=False)
+    fleet.worker(slots=8, fair=False)
     fair_worker = fleet.worker(slots=1)
-    ids = [tasks.work.delay(f"t{n % 5}", 0.02).id for n in range(count)]
+    ids = [tasks.work.delay(f"t{n % 5}", 0.2).id for n in range(150)]
     ids.append(tasks.work.apply_async(("acme",), countdown=2, deadline="1h").id)
     policy.write_text("[queues.celery]\nenabled = false\n")
     wait_for(lambda: "Reloaded the policy" in fair_worker.log)
     ids += [tasks.work.delay("acme").id for _ in range(20)]
-    fleet.worker(slots=4, fair=False)
     assert fleet.fq._adoption.eject("celery") > 0
     assert fair_worker.stop() == 0
     # A stopping worker gives back what it had fetched and not started.

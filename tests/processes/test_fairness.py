@@ -53,7 +53,7 @@ def test_it_passes_just_after_one_of_the_floods_tasks_took_ten_seconds(fleet):
     assert fleet.queue().queued > 100
 
 
-@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("workers", [1, pytest.param(3, marks=pytest.mark.real_redis)])
 def test_shares_follow_weights(fleet, workers):
     weights = {"a": 1, "b": 2, "c": 4}
     policy = {"tenants": {name: {"weight": weight} for name, weight in weights.items()}}

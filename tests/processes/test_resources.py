@@ -24,6 +24,7 @@ def slot_caller(fleet, count, seconds):
     return fleet.script(TAKE_SLOTS.format(folder=str(fleet.folder), count=count, seconds=seconds))
 
 
+@pytest.mark.real_redis
 @pytest.mark.parametrize("name", ["work", "ask"])
 def test_patient_work_is_served_beside_an_urgent_flood(fleet, name):
     task = getattr(fleet.setup(PATIENT | {"resources": {"llm": {"limit": 2}}}), name)
