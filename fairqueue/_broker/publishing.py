@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import json
-import os
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -18,6 +17,7 @@ from fairqueue._broker.names import escape
 from fairqueue._broker.parcels import Arrival
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.rules import ms
+from fairqueue._process import PerProcess
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 # More than this is staged in several calls, so that no script runs long.
@@ -32,8 +32,8 @@ class _Sender:
     seq: int = 0
 
 
-_free_senders: list[_Sender] = []
-os.register_at_fork(after_in_child=_free_senders.clear)
+# Two processes with one sender name would have each other's publishes dropped as repeats.
+_free_senders: PerProcess[list[_Sender]] = PerProcess(list)
 
 
 @dataclass(slots=True)
@@ -154,7 +154,7 @@ class Publication:
         sender = self._sender
         if sender is None:
             try:
-                sender = _free_senders.pop()
+                sender = _free_senders.get().pop()
             except IndexError:
                 sender = _Sender()
             sender.seq += 1
@@ -182,5 +182,5 @@ class Publication:
 
     def _release_sender(self) -> None:
         if self._sender:
-            _free_senders.append(self._sender)
+            _free_senders.get().append(self._sender)
             self._sender = None

@@ -50,8 +50,8 @@ _KINDS: dict[str, tuple[type[errors.Refused], str]] = {
         "elsewhere, and pass a reference",
     ),
 }
-_jitter = random.Random()
-os.register_at_fork(after_in_child=_jitter.seed)
+# It keeps no state, so forked processes do not all draw the same numbers.
+_jitter = random.SystemRandom()
 
 
 def with_jitter(wait_s: float) -> float:
