@@ -12,10 +12,10 @@ from fairqueue import Policy
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
-from fairqueue._broker.leasing import Card, Ending
+from fairqueue._broker.leasing import Ending, WorkerInfo
 from fairqueue._broker.local import PoolServer
-from fairqueue._broker.parcels import Arrival
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
+from fairqueue._broker.tasks import NewTask
 
 POLICY = Policy(defaults={"max_queued": "unlimited"}, queues={"q": {"max_queued": 10**7}})
 PAYLOAD = b"x" * 150
@@ -34,12 +34,12 @@ class Scheduler:
         self.redis.config_set("slowlog-max-len", 200_000)
 
     def publish(self, tenants, **options):
-        publication = Publication(self.broker)
-        publication.add(
-            Arrival("q", tenant, f"{next(self._numbers):036}", "job", PAYLOAD, **options)
+        batch = Batch(self.broker)
+        batch.add(
+            NewTask("q", tenant, f"{next(self._numbers):036}", "job", PAYLOAD, **options)
             for tenant in tenants
         )
-        assert publication.commit() is None
+        assert batch.commit() is None
 
     def fill(self, tenants, tasks):
         each = tasks // tenants
@@ -59,7 +59,7 @@ class Scheduler:
         self.redis.config_resetstat()
         for turn in range(tasks):
             leases[turn % consumers], fetched = self.fetch(leases[turn % consumers])
-            self.publish([fetched.parcels[0].tenant])
+            self.publish([fetched.tasks[0].tenant])
         took_us = self.redis.info("commandstats")["cmdstat_evalsha"]["usec"]
         for lease in leases:
             leasing.fetch(self.broker, "w", 0, 0, [], [Ending(lease, "unstarted")])
@@ -81,8 +81,8 @@ class Scheduler:
         )
 
     def catch_up(self):
-        card = Card("w", "w", 1, ["q"], "")
-        while leasing.sweep(self.broker, card, 10).again_in_s == 0:
+        info = WorkerInfo("w", "w", 1, ["q"], "")
+        while leasing.sweep(self.broker, info, 10).again_in_s == 0:
             pass
         lease, fetched = self.fetch()
         while fetched.again_in_s == 0:

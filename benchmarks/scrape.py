@@ -13,8 +13,8 @@ from celery import Celery
 
 from benchmarks.rig import real_server
 from fairqueue import FairQueue
-from fairqueue._broker.parcels import Arrival
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
+from fairqueue._broker.tasks import NewTask
 
 FEW, BATCH, SCRAPES = 100, 50, 15
 MOST_SECONDS, MOST_SERIES, MOST_LINES, MOST_COLUMNS = 1, 2000, 40, 80
@@ -29,12 +29,12 @@ fq = FairQueue(app, {policy!r})
 
 def seed(broker, numbers):
     for start in range(0, len(numbers), BATCH):
-        publication = Publication(broker)
-        publication.add(
-            Arrival("celery", f"tenant-{number}", f"id-{number}", "work", b"x" * 200)
+        batch = Batch(broker)
+        batch.add(
+            NewTask("celery", f"tenant-{number}", f"id-{number}", "work", b"x" * 200)
             for number in numbers[start : start + BATCH]
         )
-        if verdict := publication.commit():
+        if verdict := batch.commit():
             raise SystemExit(f"seeding was refused: {verdict}")
 
 

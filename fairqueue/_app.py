@@ -10,18 +10,18 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 from fairqueue._broker import admin, inspector
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
-from fairqueue._broker.gates import Meter
+from fairqueue._broker.limits import Meter
 from fairqueue._broker.stats import Stats
-from fairqueue._celery.adoption import Adoption
-from fairqueue._celery.fan_out import start_run
+from fairqueue._celery.fan_out.run import Run, open_run
+from fairqueue._celery.fan_out.start import start_run
 from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
-from fairqueue._celery.run import Run, open_run
-from fairqueue._celery.sending import take_over_sending
+from fairqueue._celery.publishing.publisher import take_over_sending
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
+from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.step import add_to_workers
 from fairqueue._errors import PolicyError
-from fairqueue._gates.limiter import Limiter, OnError
-from fairqueue._gates.slots import Doorman, Slot
+from fairqueue._limits.limiter import Limiter, OnError
+from fairqueue._limits.slots import Slot, SlotKeeper
 from fairqueue._policy import units
 from fairqueue._policy.model import Algorithm, parse_override
 from fairqueue._policy.source import PolicyLike, PolicySource
@@ -55,7 +55,7 @@ class FairQueue:
         self._catalogue = TaskCatalogue(app, self._broker.policy)
         self._outbox = Outbox(app, self._broker, self._server, attach(app, self._broker))
         self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
-        self._doorman = Doorman(self._broker)
+        self._keeper = SlotKeeper(self._broker)
         take_over_sending(self._outbox, self._catalogue)
         add_to_workers(self._outbox, self._catalogue, self._adoption)
         app.fairqueue = self
@@ -123,9 +123,7 @@ class FairQueue:
         """Holds a slot of the resource for a `with` or an `async with`."""
         self._broker.policy()._resource(resource)
         timeout_s = None if timeout is None else units.parse_duration(timeout)
-        return Slot(
-            None if self._app.conf.task_always_eager else self._doorman, resource, timeout_s
-        )
+        return Slot(None if self._app.conf.task_always_eager else self._keeper, resource, timeout_s)
 
     def limiter(
         self,

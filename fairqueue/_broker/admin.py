@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, escape_once, unescape
-from fairqueue._broker.parcels import Parcel
 from fairqueue._broker.rules import layer_to_json
+from fairqueue._broker.tasks import StoredTask
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._policy.units import Quota, Rate
@@ -38,7 +38,7 @@ class DeadTask(NamedTuple):
     died_at: float
     # "dead" after `max_deliveries` losses of its worker, or "undecodable".
     reason: str
-    parcel: Parcel
+    stored: StoredTask
 
 
 def _change(broker: Broker, tenant: str, sets: dict[str, Any], removes: Iterable[str]) -> None:
@@ -101,11 +101,11 @@ def count_dead(broker: Broker) -> int:
 
 
 def read_dead(broker: Broker, dead_id: str) -> DeadTask | None:
-    stored = broker.read(("HGET", broker.keys.dead, escape_once(dead_id)))[1]
-    if not stored:
+    record = broker.read(("HGET", broker.keys.dead, escape_once(dead_id)))[1]
+    if not record:
         return None
-    died_ms, reason, parcel = stored.split(b" ", 2)
-    return DeadTask(dead_id, int(died_ms) / 1000, reason.decode(), Parcel.parse(parcel))
+    died_ms, reason, stored = record.split(b" ", 2)
+    return DeadTask(dead_id, int(died_ms) / 1000, reason.decode(), StoredTask.parse(stored))
 
 
 def list_dead(broker: Broker, most: int | None = None) -> Iterator[DeadTask]:

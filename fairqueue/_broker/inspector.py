@@ -27,11 +27,11 @@ def _pairs(flat: Sequence[bytes]) -> Iterator[tuple[str, int]]:
         yield unescape(name), int(float(number))
 
 
-def _highest(boards: Iterable[Sequence[bytes]]) -> list[str]:
-    """The tenants on these minutes' boards, by the sum of their scores."""
+def _highest(rankings: Iterable[Sequence[bytes]]) -> list[str]:
+    """The tenants on these minutes' rankings, by the sum of their scores."""
     sums: Counter[str] = Counter()
-    for board in boards:
-        for name, score in zip(board[::2], board[1::2], strict=True):
+    for ranking in rankings:
+        for name, score in zip(ranking[::2], ranking[1::2], strict=True):
             if name != _WHOLE_QUEUE:
                 sums[unescape(name)] += int(float(score))
     return [name for name, _ in sums.most_common()]
@@ -264,14 +264,14 @@ def inspect(
     """
     keys, policy, named = broker.keys, broker.policy(), list(named)
     most = max(1, most)  # To Redis, the first 0 of a range would be all of it.
-    now_ms, known, cards, dead = broker.read(
+    now_ms, known, infos, dead = broker.read(
         ("SMEMBERS", keys.queues),
         ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
         ("ZCARD", keys.dead_times),
     )
     workers = [
-        stats.WorkerStats(**json.loads(card))
-        for card, until_ms in zip(cards[::2], cards[1::2], strict=True)
+        stats.WorkerStats(**json.loads(info))
+        for info, until_ms in zip(infos[::2], infos[1::2], strict=True)
         if float(until_ms) > now_ms
     ]
     policies = defaultdict(list, {policy._fingerprint: ["this process"]})

@@ -9,8 +9,8 @@ from typing import Literal, NamedTuple
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, unescape
-from fairqueue._broker.parcels import Parcel
 from fairqueue._broker.rules import ms
+from fairqueue._broker.tasks import StoredTask
 
 Outcome = Literal[
     # The task is over.
@@ -34,13 +34,13 @@ class Ending(NamedTuple):
 
 
 class Fetched(NamedTuple):
-    parcels: list[Parcel]
+    tasks: list[StoredTask]
     # When another fetch could start more, with no wake-up to say so.
     again_in_s: float | None
     has_reports: bool
 
 
-class Card(NamedTuple):
+class WorkerInfo(NamedTuple):
     """How a worker shows that it is alive."""
 
     worker_id: str
@@ -85,8 +85,8 @@ def fetch(
     words: list[Argument] = [worker_id, number, free, int(strict), " ".join(map(escape, queues))]
     for ending in endings:
         words += ending
-    again_ms, has_reports, *parcels = broker.run("fetch", *words, repeatable=False)
-    return Fetched([Parcel.parse(p) for p in parcels], _seconds(again_ms), bool(has_reports))
+    again_ms, has_reports, *tasks = broker.run("fetch", *words, repeatable=False)
+    return Fetched([StoredTask.parse(p) for p in tasks], _seconds(again_ms), bool(has_reports))
 
 
 def renew(broker: Broker, running_us: Sequence[tuple[str, int]]) -> list[str]:
@@ -103,20 +103,22 @@ def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
     return bool(broker.run("park", lease, int(repeatable)))
 
 
-def sweep(broker: Broker, card: Card, lasts_s: float, replaces: Card | None = None) -> Swept:
-    old = replaces.pack() if replaces and replaces != card else ""
+def sweep(
+    broker: Broker, info: WorkerInfo, lasts_s: float, replaces: WorkerInfo | None = None
+) -> Swept:
+    old = replaces.pack() if replaces and replaces != info else ""
     again_ms, reporting, oldest = broker.run(
-        "sweep", card.pack(), old, ms(lasts_s), *map(escape, card.queues)
+        "sweep", info.pack(), old, ms(lasts_s), *map(escape, info.queues)
     )
     return Swept(
         _seconds(again_ms),
         [unescape(queue) for queue in reporting],
-        {q: (age / 1000, unescape(t)) for q, (age, t) in zip(card.queues, oldest, strict=True)},
+        {q: (age / 1000, unescape(t)) for q, (age, t) in zip(info.queues, oldest, strict=True)},
     )
 
 
-def sign_off(broker: Broker, card: Card) -> None:
-    broker.client.command("ZREM", broker.keys.workers, card.pack())
+def sign_off(broker: Broker, info: WorkerInfo) -> None:
+    broker.client.command("ZREM", broker.keys.workers, info.pack())
 
 
 def wait_for_work(broker: Broker, queues: Iterable[str], timeout_s: int) -> bytes | None:
@@ -136,10 +138,10 @@ def recheck_held(broker: Broker, queue: str) -> None:
         pass
 
 
-def claim_reports(
+def take_reports(
     broker: Broker, queue: str, claim: str, settled: str = "", *, more: bool = True
 ) -> list[tuple[str, bytes]]:
-    """Each report's kind, and its parcel or its run's id."""
+    """Each report's kind, and its stored task or its run's id."""
     reports = broker.run("claim_reports", escape(queue), claim, settled, int(more))
     return [(kind.decode(), rest) for kind, rest in (text.split(b" ", 1) for text in reports)]
 

@@ -14,9 +14,9 @@ from redis import RedisError, exceptions
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument, is_out_of_memory
 from fairqueue._broker.names import escape
-from fairqueue._broker.parcels import Arrival
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.rules import ms
+from fairqueue._broker.tasks import NewTask
 from fairqueue._process import PerProcess
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -55,7 +55,7 @@ class RunOptions:
     callback: str | None = None
 
 
-class Publication:
+class Batch:
     """Tasks that enter the broker together. Every method may be repeated after a lost reply."""
 
     def __init__(
@@ -78,23 +78,23 @@ class Publication:
         self._sender: _Sender | None = None
         self._refused_early: Verdict | None = None
 
-    def add(self, arrivals: Iterable[Arrival]) -> None:
+    def add(self, new_tasks: Iterable[NewTask]) -> None:
         if len(self._unsent) >= _CALL_TASKS or self._unsent_size >= _CALL_BYTES:
             self._stage()
-        for arrival in arrivals:
-            size = len(arrival.payload)
+        for new_task in new_tasks:
+            size = len(new_task.payload)
             if size > MAX_MESSAGE_BYTES and self._mode != "started":
                 self._refused_early = Verdict(
-                    "message_size", arrival.queue, arrival.tenant, None, MAX_MESSAGE_BYTES, size
+                    "message_size", new_task.queue, new_task.tenant, None, MAX_MESSAGE_BYTES, size
                 )
-            packed = arrival.pack()
-            claim = self._claims.get((arrival.queue, arrival.tenant))
+            packed = new_task.pack()
+            claim = self._claims.get((new_task.queue, new_task.tenant))
             if claim is None:
-                claim = self._claims[arrival.queue, arrival.tenant] = _Claim(arrival.importance)
-            claim.importance = min(claim.importance, arrival.importance)
+                claim = self._claims[new_task.queue, new_task.tenant] = _Claim(new_task.importance)
+            claim.importance = min(claim.importance, new_task.importance)
             claim.tasks += 1
             claim.size += len(packed)
-            claim.cost += arrival.cost
+            claim.cost += new_task.cost
             self._unsent.append(packed)
             self._unsent_size += len(packed)
             self.total += 1

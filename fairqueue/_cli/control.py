@@ -7,7 +7,7 @@ from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from fairqueue._broker import admin
-from fairqueue._celery.reporting import Reporter
+from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._cli.common import (
     Failure,
     confirm,

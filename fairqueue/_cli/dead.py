@@ -5,7 +5,7 @@ from __future__ import annotations
 import click
 
 from fairqueue._broker import admin
-from fairqueue._celery import dead_letters
+from fairqueue._cli import dead_letters
 from fairqueue._cli.common import (
     Failure,
     confirm,

@@ -8,8 +8,8 @@ import sys
 
 import click
 
-from fairqueue._celery.fleet_plan import fleet_commands, worker_command
-from fairqueue._celery.supervisor import Supervisor
+from fairqueue._celery.fleet.plan import fleet_commands, worker_command
+from fairqueue._celery.fleet.supervisor import Supervisor
 from fairqueue._cli.common import fair_queue, session, warn
 
 # With -h known, click would find it inside Celery's `-Pthreads`.

@@ -18,7 +18,7 @@ from fairqueue._broker.broker import Broker, Clock
 from fairqueue._broker.client import Client
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._fake.results import MemoryBackend
-from fairqueue._gates.slots import Doorman
+from fairqueue._limits.slots import SlotKeeper
 from fairqueue._transport.channel import MARKER, FairChannel, Transport
 from fairqueue._transport.server import KombuServer
 
@@ -99,7 +99,7 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             (broker, "clock", clock),
             (fq._outbox, "refusals", _NoMemory(broker)),
             # Its thread may outlive the test, so it gets a broker that is never restored.
-            (fq, "_doorman", Doorman(Broker(Client(server), broker.policy, clock))),
+            (fq, "_keeper", SlotKeeper(Broker(Client(server), broker.policy, clock))),
         ):
             stack.enter_context(mock.patch.object(owner, name, fake))
         yield

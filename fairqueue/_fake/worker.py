@@ -11,14 +11,14 @@ from celery.result import denied_join_result
 
 from fairqueue._app import FairQueue
 from fairqueue._broker import leasing, runs
-from fairqueue._broker.leasing import Card, Ending, Outcome
+from fairqueue._broker.leasing import Ending, Outcome, WorkerInfo
 from fairqueue._broker.names import unescape
-from fairqueue._broker.parcels import Parcel
 from fairqueue._broker.rules import ms
+from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage
-from fairqueue._celery.after_task import AfterTask
-from fairqueue._celery.reporting import Reporter, request_of
-from fairqueue._gates.slots import outcome_of, pause_of
+from fairqueue._celery.worker.after_task import AfterTask
+from fairqueue._celery.worker.reporting import Reporter, request_of
+from fairqueue._limits.slots import outcome_of, pause_of
 
 _NAME = "fake@test"
 # Tenants share by run time, so a task that does not move the clock still needs some.
@@ -72,12 +72,12 @@ class Worker:
             turn = self._leases % len(queues)
             lease_id = leasing.lease_id(_NAME, self._leases)
             fetched = leasing.fetch(broker, _NAME, self._leases, 1, queues[turn:] + queues[:turn])
-            if fetched.parcels:
+            if fetched.tasks:
                 self._leases += 1
-                return self._run(lease_id, fetched.parcels[0], queues)
-            card = Card(_NAME, _NAME, 1, queues, broker.policy()._fingerprint)
-            swept = leasing.sweep(broker, card, 1)
-            leasing.sign_off(broker, card)
+                return self._run(lease_id, fetched.tasks[0], queues)
+            info = WorkerInfo(_NAME, _NAME, 1, queues, broker.policy()._fingerprint)
+            swept = leasing.sweep(broker, info, 1)
+            leasing.sign_off(broker, info)
             if not (self._report(swept.reporting) or 0 in (fetched.again_in_s, swept.again_in_s)):
                 self.again_in_s = fetched.again_in_s
                 return None
@@ -91,9 +91,9 @@ class Worker:
     def _report(self, queues: list[str]) -> int:
         return sum(Reporter(self._app, self._broker).drain(queue) for queue in queues)
 
-    def _run(self, lease_id: str, parcel: Parcel, queues: list[str]) -> TaskRun:
-        request, began_at = request_of(self._app, parcel), self._broker.now()
-        task = self._app.tasks.get(parcel.name)
+    def _run(self, lease_id: str, stored: StoredTask, queues: list[str]) -> TaskRun:
+        request, began_at = request_of(self._app, stored), self._broker.now()
+        task = self._app.tasks.get(stored.name)
         outcome: tuple[Outcome, int | str] = ("failed", "")
         self._running = began_at, lineage.terms_of(request).get("item", {})
         try:
@@ -105,7 +105,7 @@ class Worker:
             ending = Ending(lease_id, outcome[0], took_us, outcome[1])
             leasing.fetch(self._broker, _NAME, self._leases, 0, queues, [ending])
         self._report(queues)
-        where = parcel.name, parcel.task_id, parcel.tenant, parcel.queue
+        where = stored.name, stored.task_id, stored.tenant, stored.queue
         return TaskRun(*where, tuple(request.args or ()), request.kwargs or {}, state, result)
 
     def _trace(self, task: Any, request: Any) -> tuple[str, Any]:

@@ -13,10 +13,10 @@ import redis
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
-from fairqueue._broker.leasing import CALL_LEASES, Card, Ending
+from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
 from fairqueue._broker.local import LocalServer, PoolServer
-from fairqueue._broker.parcels import Arrival, Parcel
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
+from fairqueue._broker.tasks import NewTask, StoredTask
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import Policy, QueuePolicy, TenantPolicy
 from fairqueue._policy.units import MAX_DURATION_S
@@ -40,7 +40,7 @@ class _Running(NamedTuple):
 
 class _Worker:
     def __init__(self, name: str, pool: Pool) -> None:
-        self.card = Card(name, name, pool.slots, pool.queues, "")
+        self.info = WorkerInfo(name, name, pool.slots, pool.queues, "")
         self.queues = deque(pool.queues)
         self.running: list[_Running] = []  # A heap.
         self.leases_named = self.waiting = 0
@@ -119,7 +119,7 @@ class _Replay:
         leasing.renew(self._broker, bills)
         for worker in self._workers:
             while self._can_expire and worker.waiting:
-                swept = leasing.sweep(self._broker, worker.card, 1)
+                swept = leasing.sweep(self._broker, worker.info, 1)
                 self._note_expired(swept.reporting)
                 if swept.again_in_s != 0:
                     break
@@ -128,17 +128,17 @@ class _Replay:
     def _publish(self, index: int) -> None:
         task = self._tasks[index]
         worker = self._worker_of[task.queue]
-        has_room = len(worker.running) < worker.card.slots
+        has_room = len(worker.running) < worker.info.slots
         # One more task behind its own tenant's changes nothing that the bills decide.
         if has_room or self._can_expire or not self._backlogs[task.queue, task.tenant]:
             self._beat()
         tenant = task.tenant if self._policy._queue(task.queue).enabled else _STOCK_TENANT
-        arrival = Arrival(task.queue, tenant, str(index), "task", cost=task.cost)
+        arrival = NewTask(task.queue, tenant, str(index), "task", cost=task.cost)
         if task.deadline_us is not None:
             arrival.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
-        publication = Publication(self._broker)
-        publication.add([arrival])
-        if verdict := publication.commit(count_refusal=False):
+        batch = Batch(self._broker)
+        batch.add([arrival])
+        if verdict := batch.commit(count_refusal=False):
             self.fates[index] = Fate(verdict.reason, self._now_us)
             return
         self._count_waiting(index, 1)
@@ -152,19 +152,19 @@ class _Replay:
         self._waiting_in[task.queue] += change
 
     def _pull(self, worker: _Worker) -> None:
-        now_us, running, name = self._now_us, worker.running, worker.card.worker_id
+        now_us, running, name = self._now_us, worker.running, worker.info.worker_id
         endings: list[Ending] = []
         while running and running[0].ends_us <= now_us and len(endings) < CALL_LEASES:
             done = heapq.heappop(running)
             self._billed_us.pop(done.lease_id, None)
             endings.append(Ending(done.lease_id, "succeeded", max(1, now_us - done.started_us)))
-        free = min(worker.card.slots - len(running), CALL_LEASES)
+        free = min(worker.info.slots - len(running), CALL_LEASES)
         fetched = leasing.fetch(
             self._broker, name, worker.leases_named, free, worker.queues, endings
         )
         worker.queues.rotate(-1)
-        for parcel in fetched.parcels:
-            index, lease_id = int(parcel.task_id), leasing.lease_id(name, worker.leases_named)
+        for stored in fetched.tasks:
+            index, lease_id = int(stored.task_id), leasing.lease_id(name, worker.leases_named)
             ends_us = now_us + self._tasks[index].duration_us
             heapq.heappush(running, _Running(ends_us, lease_id, now_us))
             self.fates[index] = Fate("ran", now_us)
@@ -173,8 +173,8 @@ class _Replay:
         if fetched.has_reports:
             self._note_expired(list(worker.queues))
         worker.again_us = math.inf
-        if worker.waiting and len(running) < worker.card.slots:
-            if len(fetched.parcels) == free:
+        if worker.waiting and len(running) < worker.info.slots:
+            if len(fetched.tasks) == free:
                 worker.again_us = now_us
             elif fetched.again_in_s is not None:
                 worker.again_us = now_us + round(fetched.again_in_s * 1e6)
@@ -182,10 +182,10 @@ class _Replay:
     def _note_expired(self, queues: list[str]) -> None:
         for queue in queues:
             settled, claim = "", "a"
-            while reports := leasing.claim_reports(self._broker, queue, claim, settled):
+            while reports := leasing.take_reports(self._broker, queue, claim, settled):
                 settled, claim = claim, settled or "b"
                 for _, text in reports:
-                    index = int(Parcel.parse(text).task_id)
+                    index = int(StoredTask.parse(text).task_id)
                     self.fates[index] = Fate("expired", self._expired_at_us(index))
                     self._count_waiting(index, -1)
 

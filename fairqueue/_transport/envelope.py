@@ -14,7 +14,7 @@ from typing import Any
 from kombu.utils import json as kombu_json
 from kombu.utils.uuid import uuid
 
-from fairqueue._broker.parcels import NO_ITEM, Parcel
+from fairqueue._broker.tasks import NO_ITEM, StoredTask
 
 # A message in kombu's form: body, content-type, content-encoding, headers and properties.
 Message = dict[str, Any]
@@ -75,25 +75,25 @@ def pack_unreadable(raw: bytes) -> bytes:
     return b"\n" + raw
 
 
-def unpack(parcel: Parcel) -> Message:
-    """The message, with its terms. Raises ValueError or TypeError if the parcel holds none."""
-    line, _, body = parcel.payload.partition(b"\n")
+def unpack(stored: StoredTask) -> Message:
+    """The message, with its terms. Raises ValueError or TypeError if the payload is no message."""
+    line, _, body = stored.payload.partition(b"\n")
     loads = kombu_json.loads if b'"__type__"' in line else json.loads
     kind, own_headers, own_properties, *absent = loads(line.decode())
-    headers = _usual_headers(parcel.task_id, parcel.name)
+    headers = _usual_headers(stored.task_id, stored.name)
     # Fresh copies, since a task may change what it is given.
     headers["timelimit"], headers["stamps"] = [None, None], {}
     headers.update(own_headers)
     for key in absent[0] if absent else ():
         del headers[key]
-    properties = _usual_properties(parcel.task_id, parcel.queue) | own_properties
+    properties = _usual_properties(stored.task_id, stored.queue) | own_properties
     terms = properties.setdefault(TERMS, {})
-    terms.update(tenant=parcel.tenant, cost=parcel.cost)
-    if parcel.deadline_ms:
-        terms.setdefault("deadline", parcel.deadline_ms)
-    if parcel.item == NO_ITEM:
+    terms.update(tenant=stored.tenant, cost=stored.cost)
+    if stored.deadline_ms:
+        terms.setdefault("deadline", stored.deadline_ms)
+    if stored.item == NO_ITEM:
         terms.pop("item", None)
-    if parcel.redelivered:
+    if stored.redelivered:
         headers["redelivered"] = properties["delivery_info"]["redelivered"] = True
     content_type, content_encoding = kind or _JSON
     return {
@@ -107,30 +107,30 @@ def unpack(parcel: Parcel) -> Message:
 
 def from_stock(raw: bytes) -> Message:
     """A message from a stock list. Raises ValueError, TypeError or KeyError if it is none."""
-    stored = kombu_json.loads(raw)
-    properties, body = dict(stored["properties"]), stored["body"]
+    fields = kombu_json.loads(raw)
+    properties, body = dict(fields["properties"]), fields["body"]
     properties.pop("delivery_tag", None)
     if properties.pop("body_encoding", None) == "base64":
         body = base64.b64decode(body)
     return {
         "body": body,
-        "content-type": stored.get("content-type"),
-        "content-encoding": stored.get("content-encoding"),
-        "headers": dict(stored.get("headers") or {}),
+        "content-type": fields.get("content-type"),
+        "content-encoding": fields.get("content-encoding"),
+        "headers": dict(fields.get("headers") or {}),
         "properties": properties,
     }
 
 
-def to_stock(parcel: Parcel) -> bytes:
+def to_stock(stored: StoredTask) -> bytes:
     """The message as a stock list holds it, with its deadline as Celery's `expires`."""
     try:
-        message = unpack(parcel)
+        message = unpack(stored)
     except (ValueError, TypeError):
-        return parcel.payload.removeprefix(b"\n")
+        return stored.payload.removeprefix(b"\n")
     message["body"] = base64.b64encode(message["body"]).decode()
     message["properties"].update(body_encoding="base64", delivery_tag=uuid())
     message["properties"][TERMS].pop("item", None)
-    if parcel.deadline_ms and "task" in message["headers"]:
-        deadline = datetime.fromtimestamp(parcel.deadline_ms / 1000, timezone.utc)
+    if stored.deadline_ms and "task" in message["headers"]:
+        deadline = datetime.fromtimestamp(stored.deadline_ms / 1000, timezone.utc)
         message["headers"]["expires"] = deadline.isoformat()
     return str(kombu_json.dumps(message)).encode()

@@ -15,7 +15,7 @@ from redis import RedisError
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
 from fairqueue._broker.refusals import RecentRefusals, Verdict
 from fairqueue._transport.channel import MARKER
 from fairqueue._transport.server import KombuServer
@@ -68,15 +68,15 @@ class Outbox:
 class Bundle:
     """Tasks that are held back until all are known, and then admitted whole or refused whole."""
 
-    def __init__(self, outbox: Outbox, publication: Publication) -> None:
+    def __init__(self, outbox: Outbox, batch: Batch) -> None:
         self.outbox = outbox
-        self.publication = publication
+        self.batch = batch
         self.block_s = 0.0
         # What bypasses the broker (stock queues, broadcasts, events) also waits for the verdict.
         self.afterwards: list[Callable[[Any], object]] = []
 
     def commit(self) -> Verdict | None:
-        verdict = self._admit() if self.publication.total else None
+        verdict = self._admit() if self.batch.total else None
         if self.afterwards and not verdict:
             with self.outbox.app.producer_or_acquire() as producer:
                 for send in self.afterwards:
@@ -88,7 +88,7 @@ class Bundle:
         while True:
             left_s = gives_up_at - time.monotonic()
             verdict: Verdict | None = self.outbox.with_retries(
-                lambda: self.publication.commit(count_refusal=left_s <= 0)  # noqa: B023
+                lambda: self.batch.commit(count_refusal=left_s <= 0)  # noqa: B023
             )
             if not verdict or left_s <= 0:
                 return verdict

@@ -10,7 +10,7 @@ from typing import Any
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import compression, serialization
 
-from fairqueue._broker.parcels import NO_ITEM, Arrival
+from fairqueue._broker.tasks import NO_ITEM, NewTask
 from fairqueue._transport import envelope
 from fairqueue._transport.envelope import TERMS, Message
 
@@ -56,7 +56,7 @@ class Ticket:
     def earliest_deadline_ms(self) -> int:
         return min(filter(None, (self.deadline_ms, self.inherited_ms)), default=0)
 
-    def arrival(self, message: Message, queue: str, priority: int, now_s: float) -> Arrival:
+    def arrival(self, message: Message, queue: str, priority: int, now_s: float) -> NewTask:
         # Protocol 1 keeps its times in the body.
         timing = message["headers"] if "task" in message["headers"] else decode_body(message)
         expires_ms = _on_clock(timing.get("expires"), now_s)
@@ -68,7 +68,7 @@ class Ticket:
             message["properties"][TERMS] = carried
         else:
             message["properties"].pop(TERMS, None)
-        return Arrival(
+        return NewTask(
             queue,
             self.tenant,
             self.task_id,

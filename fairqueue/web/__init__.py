@@ -2,8 +2,8 @@
 
 from fairqueue.web._asgi import ASGIMiddleware
 from fairqueue.web._django import DjangoMiddleware
-from fairqueue.web._gate import GuardStats
 from fairqueue.web._guard import Guard
+from fairqueue.web._limiter import GuardStats
 from fairqueue.web._wsgi import WSGIMiddleware
 
 __all__ = ["ASGIMiddleware", "DjangoMiddleware", "Guard", "GuardStats", "WSGIMiddleware"]

@@ -10,8 +10,8 @@ from typing import Any
 
 from fairqueue._errors import Refused
 from fairqueue._policy.units import Importance
-from fairqueue.web._gate import Gate, Ticket, overloaded
 from fairqueue.web._guard import Guard, check_guard
+from fairqueue.web._limiter import Permit, RouteLimiter, overloaded
 from fairqueue.web._reply import find_refusal, reply_to
 
 Scope = MutableMapping[str, Any]
@@ -63,20 +63,20 @@ class _Exchange:
         self._scope = scope
         self._receive = receive
         self._send = send
-        self._place: tuple[Gate, Ticket] | None = None
+        self._place: tuple[RouteLimiter, Permit] | None = None
         self._read_ahead: list[Message] = []
         self._refused = False
         self.started = False
 
     async def admit(self, guard: Guard, importance: Importance) -> bool:
         """Wait for a slot. False means that the client left first."""
-        gate, loop, woken = guard._gate, asyncio.get_running_loop(), asyncio.Event()
-        ticket = gate.enter(importance, partial(loop.call_soon_threadsafe, woken.set))
-        self._place = gate, ticket
-        if ticket.state == "waiting":
+        limiter, loop, woken = guard._limiter, asyncio.get_running_loop(), asyncio.Event()
+        permit = limiter.enter(importance, partial(loop.call_soon_threadsafe, woken.set))
+        self._place = limiter, permit
+        if permit.state == "waiting":
             watcher = asyncio.create_task(self._watch_client())
             try:
-                while (sleep_s := gate.poll(ticket)) is not None:
+                while (sleep_s := limiter.poll(permit)) is not None:
                     timer = loop.call_later(sleep_s, woken.set)
                     await woken.wait()
                     woken.clear()
@@ -86,9 +86,9 @@ class _Exchange:
                 await asyncio.wait([watcher])
             if not watcher.cancelled():
                 watcher.result()
-        if ticket.state == "refused":
+        if permit.state == "refused":
             raise overloaded()
-        return ticket.state == "running"
+        return permit.state == "running"
 
     async def _watch_client(self) -> None:
         """Give up the place when the client hangs up, without reading a long upload to see it."""
@@ -114,8 +114,8 @@ class _Exchange:
                 return
             self.started = True
             if self._place:
-                gate, ticket = self._place
-                gate.answered(ticket, message["status"])
+                limiter, permit = self._place
+                limiter.answered(permit, message["status"])
         await self._send(message)
 
     async def refuse(self, refusal: Refused) -> None:
@@ -130,5 +130,5 @@ class _Exchange:
 
     def leave(self) -> None:
         if self._place:
-            gate, ticket = self._place
-            gate.leave(ticket)
+            limiter, permit = self._place
+            limiter.leave(permit)

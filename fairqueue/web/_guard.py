@@ -13,7 +13,7 @@ from fairqueue._policy.units import (
     parse_duration,
     parse_importance,
 )
-from fairqueue.web._gate import Gate, GuardStats
+from fairqueue.web._limiter import GuardStats, RouteLimiter
 
 
 class Guard:
@@ -56,7 +56,7 @@ class Guard:
             controller = make_controller(
                 adaptive, limit=limit, min_limit=min_limit, max_limit=max_limit, slow_s=slow_s
             )
-        self._gate = Gate(
+        self._limiter = RouteLimiter(
             max_limit=max_limit,
             controller=controller,
             slow_s=slow_s,
@@ -77,7 +77,7 @@ class Guard:
 
     def stats(self) -> GuardStats:
         """The present limit and load, and the counts so far, for this process."""
-        return self._gate.stats()
+        return self._limiter.stats()
 
     def _classify(self, path: str, request: Any) -> Importance:
         path = path.rstrip("/") + "/"

@@ -9,8 +9,8 @@ from itertools import chain, islice
 from typing import Any
 
 from fairqueue.web._flask import teach_flask
-from fairqueue.web._gate import overloaded
 from fairqueue.web._guard import Guard, check_guard
+from fairqueue.web._limiter import overloaded
 from fairqueue.web._reply import find_refusal, reply_to
 
 Environ = dict[str, Any]
@@ -54,14 +54,14 @@ class WSGIMiddleware:
         importance = self._guard._classify(path, environ)
         if importance == "critical":
             return lambda status: None
-        gate, woken = self._guard._gate, threading.Event()
-        ticket = gate.enter(importance, woken.set)
-        cleanup.callback(gate.leave, ticket)
-        while ticket.state == "waiting" and (sleep_s := gate.poll(ticket)) is not None:
+        limiter, woken = self._guard._limiter, threading.Event()
+        permit = limiter.enter(importance, woken.set)
+        cleanup.callback(limiter.leave, permit)
+        while permit.state == "waiting" and (sleep_s := limiter.poll(permit)) is not None:
             woken.wait(sleep_s)
-        if ticket.state == "refused":
+        if permit.state == "refused":
             raise overloaded()
-        return lambda status: gate.answered(ticket, status)
+        return lambda status: limiter.answered(permit, status)
 
 
 def _is_ready(body: Iterable[bytes], environ: Environ) -> bool:

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from fairqueue import CostTooHigh, QueueFull
-from fairqueue._broker.publishing import MAX_MESSAGE_BYTES, Publication
+from fairqueue._broker.publishing import MAX_MESSAGE_BYTES, Batch
 from tests.support.virtual import scaled
 
 pytestmark = pytest.mark.short
@@ -83,7 +83,7 @@ def test_a_refusal_by_a_bound_spends_no_token_and_no_quota(world):
 @pytest.mark.parametrize("size", [5, 250])
 def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
     world.configure(tenants={"b": {"max_queued": size - 2}})
-    group = [world.arrival("a")] + [world.arrival("b") for _ in range(size - 1)]
+    group = [world.new_task("a")] + [world.new_task("b") for _ in range(size - 1)]
     assert world.publish(group, whole=True).tenant == "b"
     assert world.start() == []
     assert not world.redis.keys("*batch*")
@@ -95,28 +95,28 @@ def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
 
 
 def test_a_staged_group_is_out_of_sight_and_expires_if_its_producer_dies(world):
-    publication = Publication(world.broker, whole=True)
+    batch = Batch(world.broker, whole=True)
     for _ in range(250):
-        publication.add([world.arrival()])
+        batch.add([world.new_task()])
     assert world.redis.keys("*batch*")
     assert world.start() == []
     world.assert_clean()
 
 
 def test_a_group_that_redis_lost_part_of_is_not_accepted(world):
-    publication = Publication(world.broker, whole=True)
+    batch = Batch(world.broker, whole=True)
     for _ in range(150):
-        publication.add([world.arrival()])
+        batch.add([world.new_task()])
     world.redis.delete(*world.redis.keys("*batch*"))
     with pytest.raises(redis.ResponseError, match="none of it was accepted"):
-        publication.commit()
+        batch.commit()
     world.assert_clean()
 
 
 def test_many_tasks_added_at_once_are_staged_in_parts(world):
-    publication, size = Publication(world.broker, whole=True), scaled(9000, 300)
-    publication.add(world.arrival() for _ in range(size))
-    assert publication.commit() is None
+    batch, size = Batch(world.broker, whole=True), scaled(9000, 300)
+    batch.add(world.new_task() for _ in range(size))
+    assert batch.commit() is None
     assert world.queue()["queued"] == size
 
 
@@ -136,12 +136,12 @@ def lose_reply_of(world, monkeypatch, script):
 @pytest.mark.parametrize(("size", "script"), [(1, "enqueue"), (250, "enqueue"), (250, "stage")])
 def test_a_repeat_after_a_lost_reply_enqueues_and_charges_once(world, monkeypatch, size, script):
     world.configure(defaults={"quota": f"{size + 1}/day"})
-    publication = Publication(world.broker, whole=True)
-    publication.add(world.arrival() for _ in range(size))
+    batch = Batch(world.broker, whole=True)
+    batch.add(world.new_task() for _ in range(size))
     lose_reply_of(world, monkeypatch, script)
     with pytest.raises(redis.ConnectionError):
-        publication.commit()
-    assert publication.commit() is None
+        batch.commit()
+    assert batch.commit() is None
     assert world.queue()["queued"] == size
     assert accepted_of(world, 2) == 1
 

@@ -50,7 +50,7 @@ def test_the_first_minute_of_sixty_a_minute_admits_a_hundred_and_nineteen(world)
 @pytest.mark.parametrize("algorithm", get_args(Algorithm))
 def test_a_group_above_the_burst_needs_a_full_bucket_and_leaves_debt(world, algorithm):
     world.configure(defaults={"rate": "10/10s", "algorithm": algorithm})
-    group = [world.arrival() for _ in range(30)]
+    group = [world.new_task() for _ in range(30)]
     world.send()
     verdict = world.publish(group, whole=True)
     assert verdict.reason == "rate"
@@ -173,7 +173,7 @@ def test_thousands_of_deferred_tenants_neither_delay_a_free_one_nor_spin(world):
     defer(world, "1/h")
     size = scaled(5000, 100)
     for first in range(0, size, 50):
-        world.publish([world.arrival(f"t{first + n // 2}") for n in range(100)], whole=True)
+        world.publish([world.new_task(f"t{first + n // 2}") for n in range(100)], whole=True)
     world.finish(*world.start(size + 1))
     assert world.queue()["held"] == size
     world.send("free")

@@ -117,7 +117,7 @@ def test_a_purge_revokes_one_tenant_and_then_all(world):
 
 @pytest.mark.parametrize("tenant", ["a", None])
 def test_a_purge_reaches_a_fan_out_whose_let_in_items_are_all_running(world, tenant):
-    items = [world.arrival(item=runs.item_of("run", n)) for n in range(302)]
+    items = [world.new_task(item=runs.item_of("run", n)) for n in range(302)]
     world.publish(items, run=RunOptions("run", width=2))
     running = world.start(2)
     assert admin.purge(world.broker, "q", "other") == 0
@@ -128,13 +128,15 @@ def test_a_purge_reaches_a_fan_out_whose_let_in_items_are_all_running(world, ten
 
 
 def test_eject_and_take_in_keep_every_task_and_its_order(world):
-    queued = [world.arrival("a") for _ in range(100)]
-    world.publish([*queued, world.arrival(id="later", eta=60), world.arrival(id="no")], whole=True)
+    queued = [world.new_task("a") for _ in range(100)]
+    world.publish(
+        [*queued, world.new_task(id="later", eta=60), world.new_task(id="no")], whole=True
+    )
     admin.revoke(world.broker, ["no"])
     assert moving.eject(world.broker, "q", lambda p: ("stock", p.task_id.encode())) == 101
     assert world.queue()["queued"] + world.queue()["scheduled"] == 0
     world.configure(defaults={"max_queued": 1, "rate": "1/h"})
-    while moving.take_in(world.broker, "stock", lambda raw: world.arrival(id=raw.decode())):
+    while moving.take_in(world.broker, "stock", lambda raw: world.new_task(id=raw.decode())):
         pass
     started = world.start(200)
     assert [task.id for task in started] == [task.task_id for task in queued] + ["later"]
@@ -150,7 +152,7 @@ def test_two_workers_that_take_in_the_same_messages_take_each_once(world):
         if not raced:
             raced.append(True)
             moving.take_in(world.broker, "stock", convert)
-        return world.arrival(id=raw.decode())
+        return world.new_task(id=raw.decode())
 
     moving.take_in(world.broker, "stock", convert)
     assert [task.id for task in world.drain()] == ["one", "two"]

@@ -4,7 +4,7 @@ from collections import Counter
 
 import pytest
 
-from fairqueue._broker import admin, gates
+from fairqueue._broker import admin, limits
 from fairqueue._broker.scripts import script, script_names
 
 pytestmark = pytest.mark.real_redis
@@ -45,7 +45,9 @@ def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
     world.configure(acks_late=True)
     for terms in ({"by": 50}, {"eta": 10}, {"eta": 9999}):
         for first in range(0, 800, 100):
-            world.publish([world.arrival(f"t{first + n}", **terms) for n in range(100)], whole=True)
+            world.publish(
+                [world.new_task(f"t{first + n}", **terms) for n in range(100)], whole=True
+            )
         world.fill(800, "big", **terms)
     world.t = 10
     world.renew(*world.start(500))
@@ -60,9 +62,9 @@ def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
 def test_a_raised_limit_lets_a_crowd_of_callers_in_by_steps(world, most_commands):
     world.configure(resources={"llm": {"limit": 1}})
     for n in range(500):
-        gates.enter(world.broker, "llm", f"p.{n}")
+        limits.enter(world.broker, "llm", f"p.{n}")
     world.configure(resources={"llm": {"limit": 1000}})
-    while gates.enter(world.broker, "llm", "p.499")[0] != "in":
+    while limits.enter(world.broker, "llm", "p.499")[0] != "in":
         pass
     assert most_commands["slot"] < 1000
 

@@ -81,7 +81,7 @@ def test_a_tenant_is_forgotten_once_its_debt_is_passed(world):
 
 def test_a_drain_forgets_even_the_deepest_debtors(world):
     world.configure(tenants={"t0": {"weight": 0.001}})
-    world.publish([world.arrival(f"t{n}") for n in range(scaled(200, 30))], whole=True)
+    world.publish([world.new_task(f"t{n}") for n in range(scaled(200, 30))], whole=True)
     world.drain()
     world.assert_clean()
 
@@ -114,7 +114,7 @@ def test_a_rebase_reaches_every_tenant_in_steps(world):
     world.drain()
     world.redis.set(world.key("q:q"), json.dumps(world.queue() | {"clock": 2**44 - 1000}))
     names = [f"t{n}" for n in range(scaled(200, 60))]
-    world.publish([world.arrival(name) for name in names * 2], whole=True)
+    world.publish([world.new_task(name) for name in names * 2], whole=True)
     pool = []
     for _ in range(2):
         started = world.start(len(names))
@@ -167,7 +167,7 @@ def test_deadlines_never_reorder(world):
 def test_a_worker_serves_its_queues_in_turn_or_strictly(world, strict, order):
     world.fill(2, queue="q")
     world.fill(2, queue="r")
-    assert "".join(t.parcel.queue for t in world.start(4, "q r", strict=strict)) == order
+    assert "".join(t.stored.queue for t in world.start(4, "q r", strict=strict)) == order
 
 
 @pytest.mark.parametrize("name", ["a b", "*", "{x}:1", "100%", "é\n\0", "0", "x" * 256])
@@ -176,5 +176,5 @@ def test_any_name_and_any_bytes_come_back_as_they_went(world, name):
     world.send(name, id=name, payload=payload)
     world.finish(*world.start(), outcome="unstarted")
     (task,) = world.drain()
-    assert (task.tenant, task.id, task.parcel.payload) == (name, name, payload)
+    assert (task.tenant, task.id, task.stored.payload) == (name, name, payload)
     world.assert_clean()

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.short
 
 
 def fan_out(world, lengths, **options):
-    items = [world.arrival("a", s, item=runs.item_of("run", n)) for n, s in enumerate(lengths)]
+    items = [world.new_task("a", s, item=runs.item_of("run", n)) for n, s in enumerate(lengths)]
     return world.publish(items, run=RunOptions("run", **options))
 
 
@@ -25,7 +25,7 @@ def letters(world):
 
 def succeed(world, *tasks):
     for task in tasks:
-        runs.settle(world.broker, task.parcel.item, b"o42")
+        runs.settle(world.broker, task.stored.item, b"o42")
     world.finish(*tasks)
 
 
@@ -35,14 +35,14 @@ def test_width_slides_and_a_barrier_waits_for_the_whole_wave(world, barrier, sta
     pool = Pool(world, 16)
     play(world, pool, 6)
     assert [task.at for task in pool.starts] == starts
-    assert [task.parcel.item for task in pool.starts] == [f"run/{n}" for n in range(5)]
+    assert [task.stored.item for task in pool.starts] == [f"run/{n}" for n in range(5)]
     world.assert_clean()
 
 
 def test_each_item_keeps_its_first_status(world):
     fan_out(world, [0] * 4, width=4)
     ok, failed, timed_out, overdue = world.start(4)
-    runs.settle(world.broker, overdue.parcel.item, b"t")
+    runs.settle(world.broker, overdue.stored.item, b"t")
     succeed(world, ok, overdue)
     world.finish(failed, outcome="failed")
     assert not runs.read_state(world.broker, "run").get("done")
@@ -88,7 +88,7 @@ def test_an_item_keeps_its_place_through_a_retry_and_a_lost_worker(world):
     world.pass_time(31)
     for place in ("run/0", "run/1"):
         (task,) = world.start(2)
-        assert task.parcel.item == place
+        assert task.stored.item == place
         succeed(world, task)
     assert letters(world) == "oo"
     world.assert_clean()
@@ -101,7 +101,7 @@ def test_then_is_reported_once_and_enqueued_once(world):
     assert world.reports() == [("then", "run")]
     assert runs.read_callback(world.broker, "run") == b"signature"
     for _ in range(2):
-        assert world.publish([world.arrival(id="then")], started=True, then_of="run") is None
+        assert world.publish([world.new_task(id="then")], started=True, then_of="run") is None
     runs.advance(world.broker, "run", "sent")
     assert [task.id for task in world.drain()] == ["then"]
     world.assert_clean()

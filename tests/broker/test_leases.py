@@ -27,7 +27,7 @@ def test_a_heartbeat_renews_only_the_leases_that_it_names(world):
     known, forgotten = world.start(2)
     world.pass_time(2.5, renewing=[known])
     (again,) = world.start(2)
-    assert again.parcel == forgotten.parcel._replace(tries=1, redelivered=True)
+    assert again.stored == forgotten.stored._replace(tries=1, redelivered=True)
     assert world.renew(known, forgotten) == [forgotten.lease]
 
 
@@ -96,15 +96,15 @@ def test_a_task_is_dead_after_max_deliveries_and_can_be_retried(world):
     world.send(id="next")
     for tries in range(3):
         (task,) = world.start()
-        assert (task.id, task.parcel.tries) == ("poison", tries)
+        assert (task.id, task.stored.tries) == ("poison", tries)
         world.finish(task, outcome="lost")
     assert [task.id for task in world.drain()] == ["next"]
     assert world.reports() == [("dead", "poison")]
     (dead,) = admin.list_dead(world.broker)
-    assert (dead.reason, dead.parcel.payload, dead.died_at) == ("dead", b"its bytes", EPOCH)
+    assert (dead.reason, dead.stored.payload, dead.died_at) == ("dead", b"its bytes", EPOCH)
     assert admin.remove_dead(world.broker, "poison", retry=True)
     assert not admin.remove_dead(world.broker, "poison", retry=True)
-    assert [(task.parcel.payload, task.parcel.tries) for task in world.drain()] == [
+    assert [(task.stored.payload, task.stored.tries) for task in world.drain()] == [
         (b"its bytes", 0)
     ]
     world.assert_clean()
@@ -137,7 +137,7 @@ def test_bytes_that_are_no_entry_reach_a_worker_and_the_dead_list(world):
     world.redis.lset(world.key("q:q:lane:a:0"), 0, b"\xff junk")
     junk, _ = world.start(2)
     world.finish(junk, outcome="undecodable")
-    assert next(admin.list_dead(world.broker)).parcel.payload == b"\xff junk"
+    assert next(admin.list_dead(world.broker)).stored.payload == b"\xff junk"
 
 
 def test_a_requeued_task_goes_behind_the_others(world):

@@ -46,7 +46,7 @@ def worst_share_error(world, seed, *, fifo=False):
             )
             lengths = [length * draw.uniform(0.9, 1.1) for _ in range(count)]
             # As one tenant, all the work is served in the order of arrival.
-            tasks = [world.arrival("all" if fifo else name, took) for took in lengths]
+            tasks = [world.new_task("all" if fifo else name, took) for took in lengths]
             owners |= {task.task_id: name for task in tasks}
             if tasks:
                 events.append((second, partial(world.publish, tasks, whole=True)))
@@ -81,7 +81,7 @@ def test_the_lead_stays_within_the_stated_bound(world, seed):
     weights = {name: draw.choice([0.5, 1, 3]) for name in "abc"}
     world.configure(tenants={name: {"weight": weight} for name, weight in weights.items()})
     for name, lengths in zip("abc", ([0.05, longest], [longest], [0.1, 0.3]), strict=True):
-        tasks = [world.arrival(name, draw.choice(lengths)) for _ in range(scaled(600, 250))]
+        tasks = [world.new_task(name, draw.choice(lengths)) for _ in range(scaled(600, 250))]
         world.publish(tasks, whole=True)
     pool = Pool(world, slots)
 
@@ -123,7 +123,7 @@ class Model:
     def send(self):
         world, draw = self.world, self.draw
         tenant, count = draw.choice("abcc"), draw.choice([1, 1, 1, 3])
-        tasks = [world.arrival(tenant, priority=draw.choice([0, 0, 3])) for _ in range(count)]
+        tasks = [world.new_task(tenant, priority=draw.choice([0, 0, 3])) for _ in range(count)]
         expected = self.expected_refusal(tenant, count)
         before = expected and self.stored()
         verdict = world.publish(tasks, whole=count > 1)

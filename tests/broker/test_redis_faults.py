@@ -41,7 +41,7 @@ def test_a_full_redis_refuses_new_work_and_still_drains(server):
     world.redis.script_flush()
     world.redis.delete(*world.redis.keys("*:rules:*"))
     assert isinstance(world.send().to_error(), Overloaded)
-    assert world.publish([world.arrival() for _ in range(250)], whole=True).reason == "broker_full"
+    assert world.publish([world.new_task() for _ in range(250)], whole=True).reason == "broker_full"
     assert world.send(started=True) is None
     world.t = 2
     world.start()
@@ -71,7 +71,7 @@ def load_every_kind_of_key(world):
     world.fill(3, "gated", gate="r")
     world.send("later", eta=5)
     world.send("expiring", by=0.5, eta=0.2)
-    items = [world.arrival("fan", item=runs.item_of("run", n)) for n in range(3)]
+    items = [world.new_task("fan", item=runs.item_of("run", n)) for n in range(3)]
     world.publish(items, run=RunOptions("run", width=1))
     admin.revoke(world.broker, ["unknown"])
     admin.pause_tenant(world.broker, "absent", True)
@@ -133,7 +133,7 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
 
 
 def test_a_lost_index_is_rebuilt_without_waiting_for_later_rounds(world):
-    world.publish([world.arrival(f"t{n}") for n in range(scaled(200, 20))], whole=True)
+    world.publish([world.new_task(f"t{n}") for n in range(scaled(200, 20))], whole=True)
     world.redis.delete(world.key("q:q:rank:"))
     world.sweep()
     assert len(world.start(200)) == scaled(200, 20)

@@ -7,7 +7,7 @@ from itertools import pairwise
 
 import pytest
 
-from fairqueue._broker import gates
+from fairqueue._broker import limits
 from fairqueue._broker.names import gate_of
 from fairqueue._broker.rules import TaskFacts
 from tests.support.virtual import Pool, play, scaled
@@ -26,7 +26,7 @@ def test_the_limit_spans_queues_and_blocks_no_other_work(world):
         world.fill(5, gate="llm", queue=queue)
     world.fill(2)
     started = world.start(12, "q r")
-    assert Counter(task.parcel.gate for task in started) == {"llm": 3, "": 2}
+    assert Counter(task.stored.gate for task in started) == {"llm": 3, "": 2}
     assert world.fetched.again_in_s is None
     world.finish(*started)
     assert len(world.drain("q r")) == 7
@@ -61,12 +61,12 @@ def test_tenants_share_a_scarce_resource_by_weight(world, resource, busy_elsewhe
     seconds = scaled(30, 8)
     draw, tasks = random.Random(1), []
     for _ in range(5 * seconds):
-        tasks += [world.arrival(tenant, 0.5, gate="llm") for tenant in ("light", "heavy")]
-        tasks += [world.arrival(t, draw.uniform(0.2, 0.5)) for t in busy_elsewhere.split() * 3]
+        tasks += [world.new_task(tenant, 0.5, gate="llm") for tenant in ("light", "heavy")]
+        tasks += [world.new_task(t, draw.uniform(0.2, 0.5)) for t in busy_elsewhere.split() * 3]
     world.publish(tasks, whole=True)
     pool = Pool(world, 6)
     play(world, pool, seconds)
-    served = Counter(task.tenant for task in pool.starts if task.parcel.gate)
+    served = Counter(task.tenant for task in pool.starts if task.stored.gate)
     assert served["heavy"] / served.total() == pytest.approx(0.75, abs=scaled(0.04, 0.08))
     assert served.total() >= 4 * seconds * scaled(0.85, 0.7)
 
@@ -88,15 +88,15 @@ def test_tasks_and_callers_take_turns(world):
     world.fill(5, gate="llm")
     (task,) = world.start(2)
     for n in range(3):
-        assert gates.enter(world.broker, "llm", f"p.{n}")[0] == "wait"
+        assert limits.enter(world.broker, "llm", f"p.{n}")[0] == "wait"
     order = []
     for _ in range(7):
         if task:
             world.finish(task)
         else:
-            gates.leave(world.broker, "llm", order[-1], "succeeded")
+            limits.leave(world.broker, "llm", order[-1], "succeeded")
         task = next(iter(world.start(2)), None)
-        order.append("task" if task else gates.next_grant(world.broker, "p", 1))
+        order.append("task" if task else limits.next_grant(world.broker, "p", 1))
     assert order == ["task", "p.0", "task", "p.1", "task", "p.2", "task"]
 
 
@@ -128,7 +128,7 @@ def test_a_queue_whose_work_has_gone_gives_up_its_offer(world):
 def test_a_dead_caller_loses_its_slot_within_a_lease(world):
     world.configure(lease=4, resources={"llm": {"limit": 1}})
     world.pass_time(5)
-    assert gates.enter(world.broker, "llm", "dead.0") == ("in", 1)
+    assert limits.enter(world.broker, "llm", "dead.0") == ("in", 1)
     world.send(gate="llm")
     world.pass_time(3.9)
     assert world.start() == []
@@ -138,20 +138,20 @@ def test_a_dead_caller_loses_its_slot_within_a_lease(world):
 
 def test_rare_callers_reap_a_dead_holder_with_no_worker_about(world):
     world.configure(resources={"llm": {"limit": 1}})
-    gates.enter(world.broker, "llm", "dead.0")
+    limits.enter(world.broker, "llm", "dead.0")
     answers = []
     for n in range(2):
         world.t += 60
-        answers.append(gates.enter(world.broker, "llm", f"p.{n}")[0])
-        gates.leave(world.broker, "llm", f"p.{n}", "unstarted")
+        answers.append(limits.enter(world.broker, "llm", f"p.{n}")[0])
+        limits.leave(world.broker, "llm", f"p.{n}", "unstarted")
     assert answers == ["wait", "in"]
 
 
 def test_a_dead_waiter_loses_its_place(world):
     world.configure(resources={"llm": {"limit": 1, "max_waiting": 1}})
-    answers = [gates.enter(world.broker, "llm", f"p.{n}")[0] for n in range(3)]
+    answers = [limits.enter(world.broker, "llm", f"p.{n}")[0] for n in range(3)]
     world.t = 6
-    assert [*answers, gates.enter(world.broker, "llm", "p.3")[0]] == ["in", "wait", "full", "wait"]
+    assert [*answers, limits.enter(world.broker, "llm", "p.3")[0]] == ["in", "wait", "full", "wait"]
 
 
 def call(world, outcome, detail=""):
@@ -183,11 +183,11 @@ def test_pushback_pauses_the_fleet_once_and_keeps_the_order(world):
     world.t = 1
     world.finish(*started, outcome="pushback", detail=5000)
     assert state(world)["per_second"] == 500
-    assert gates.enter(world.broker, "llm", "p.0")[0] == "wait"
-    gates.leave(world.broker, "llm", "p.0", "unstarted")
+    assert limits.enter(world.broker, "llm", "p.0")[0] == "wait"
+    limits.leave(world.broker, "llm", "p.0", "unstarted")
     assert (world.start(), world.fetched.again_in_s) == ([], 5)
     again = [call(world, "succeeded") for _ in started]
-    assert [task.parcel for task in again] == [task.parcel for task in started]
+    assert [task.stored for task in again] == [task.stored for task in started]
 
 
 def test_pushback_with_no_resource_delays_only_that_task(world):
@@ -230,11 +230,11 @@ def test_the_breaker_stays_closed(world, min_calls, outcomes, gap_s):
 
 def test_retries_are_a_share_of_recent_successes_above_a_floor(world):
     def allowed():
-        return sum(gates.spend_retry(world.broker, "task", 0.1) for _ in range(15))
+        return sum(limits.spend_retry(world.broker, "task", 0.1) for _ in range(15))
 
-    assert allowed() == gates.RETRY_FLOOR
+    assert allowed() == limits.RETRY_FLOOR
     for _ in range(100):
-        gates.count_success(world.broker, "task")
-    assert allowed() == 10 - gates.RETRY_FLOOR
+        limits.count_success(world.broker, "task")
+    assert allowed() == 10 - limits.RETRY_FLOOR
     world.t = 590
-    assert allowed() == gates.RETRY_FLOOR
+    assert allowed() == limits.RETRY_FLOOR

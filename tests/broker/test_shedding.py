@@ -120,7 +120,7 @@ def goodput(world, queue, overload=10):
     in_time = Counter(
         task.tenant
         for task in pool.starts
-        if task.parcel.deadline_ms / 1000 - world.broker.now() + world.t >= pool.ends_at(task)
+        if task.stored.deadline_ms / 1000 - world.broker.now() + world.t >= pool.ends_at(task)
     )
     return (
         in_time.total() / len(pool.starts),

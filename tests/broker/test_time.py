@@ -4,7 +4,7 @@ import pytest
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
 from tests.support.virtual import EPOCH, scaled
 
 pytestmark = pytest.mark.short
@@ -24,12 +24,12 @@ def test_a_countdown_waits_in_redis_and_ages_from_its_due_time(world):
 
 def test_a_producers_wrong_clock_moves_neither_countdown_nor_deadline(world, monkeypatch):
     monkeypatch.setattr(Broker, "now", lambda self: EPOCH - 500)
-    publication = Publication(world.broker)
-    publication.add([world.arrival(eta=-490, by=-480)])
-    publication.commit()
+    batch = Batch(world.broker)
+    batch.add([world.new_task(eta=-490, by=-480)])
+    batch.commit()
     world.t = 10
     (task,) = world.start()
-    assert (task.parcel.due_ms, task.parcel.deadline_ms) == (
+    assert (task.stored.due_ms, task.stored.deadline_ms) == (
         (EPOCH + 10) * 1000,
         (EPOCH + 20) * 1000,
     )
@@ -55,7 +55,7 @@ def test_a_countdown_past_the_deadline_expires_at_once(world):
 @pytest.mark.parametrize(("queue", "by"), [({"max_wait": 5}, None), ({}, 5)])
 def test_work_expires_while_every_slot_is_busy(world, queue, by):
     world.configure(queues={"q": queue})
-    world.publish([world.arrival(f"t{n % 40}", by=by) for n in range(80)], whole=True)
+    world.publish([world.new_task(f"t{n % 40}", by=by) for n in range(80)], whole=True)
     world.t = 6
     assert world.sweep().reporting == ["q"]
     assert world.counts()["expired"] == 80
@@ -76,7 +76,7 @@ def test_live_work_starts_behind_a_mass_of_expired_tasks(world):
 
 
 def test_a_mass_of_tasks_falls_due_in_order_while_work_starts(world):
-    tasks = [world.arrival(eta=60) for _ in range(scaled(2000, 250))]
+    tasks = [world.new_task(eta=60) for _ in range(scaled(2000, 250))]
     world.publish(tasks, whole=True)
     world.t = 60
     started = world.fetch(4)
@@ -112,7 +112,7 @@ def test_a_worker_that_fills_up_from_another_queue_passes_on_the_timer(world):
 
 
 def claim(world, name, settled=""):
-    return leasing.claim_reports(world.broker, "q", name, settled)
+    return leasing.take_reports(world.broker, "q", name, settled)
 
 
 def test_reports_are_lent_to_one_worker_and_go_to_another_if_it_dies(world):

@@ -8,7 +8,7 @@ from celery import states
 
 from fairqueue._broker import leasing
 from fairqueue._broker.leasing import Ending
-from fairqueue._celery import reporting
+from fairqueue._celery.worker import reporting
 
 pytestmark = pytest.mark.short
 

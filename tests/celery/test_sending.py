@@ -237,8 +237,8 @@ def test_the_short_cut_sends_what_celerys_send_task_does(fleet, monkeypatch, con
         tasks.work.apply_async(("acme",), {"seconds": [1]}, task_id="a")
         tasks.work.apply_async(("acme",), task_id="b", queue="celery", priority=9)
         group([tasks.work.s("acme").set(task_id="c")]).apply_async(task_id="g")
-        parcels = leasing.fetch(fleet.fq._broker, "w", len(messages) * 3, 3, ["celery"]).parcels
-        messages.append([envelope.unpack(parcel) for parcel in parcels])
+        fetched = leasing.fetch(fleet.fq._broker, "w", len(messages) * 3, 3, ["celery"]).tasks
+        messages.append([envelope.unpack(stored) for stored in fetched])
     assert [result.id for result in taken] == ["a", "b", "c"]
     for message in messages[0] + messages[1]:
         # gzip may hold the time, and Celery passes on options that were not given, as None.

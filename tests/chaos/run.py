@@ -117,7 +117,7 @@ def run(fleet, server, count, seed):
     wait_for(lambda: is_reachable(fleet))
     totals = fleet.drained(timeout=120 + count / 100).totals
     ended = Counter(row["id"] for row in fleet.record("end"))
-    dead = {task.parcel.task_id for task in admin.list_dead(fleet.fq._broker)}
+    dead = {task.stored.task_id for task in admin.list_dead(fleet.fq._broker)}
     missing = [task_id for task_id in accepted if task_id not in ended and task_id not in dead]
 
     def leftovers():

@@ -60,13 +60,15 @@ class Desk:
     def worker(self, queue="celery", slots=2, policy=None):
         """Shows a worker as alive for the rest of the test."""
         policy = policy or self.broker.policy()._fingerprint
-        leasing.sweep(self.broker, leasing.Card(queue, "w@test", slots, [queue], policy), 10**6)
+        leasing.sweep(
+            self.broker, leasing.WorkerInfo(queue, "w@test", slots, [queue], policy), 10**6
+        )
 
     def start(self, count=1, queue="celery"):
-        parcels = leasing.fetch(self.broker, "w", self._granted, count, [queue]).parcels
-        self.leases += [leasing.lease_id("w", self._granted + n) for n in range(len(parcels))]
+        tasks = leasing.fetch(self.broker, "w", self._granted, count, [queue]).tasks
+        self.leases += [leasing.lease_id("w", self._granted + n) for n in range(len(tasks))]
         self._granted += count
-        return parcels
+        return tasks
 
     def finish(self, outcome="succeeded", took_s=1):
         endings = [leasing.Ending(lease, outcome, int(took_s * 1e6)) for lease in self.leases]

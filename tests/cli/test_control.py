@@ -6,8 +6,8 @@ import pytest
 from kombu import serialization
 
 from fairqueue._broker.local import free_port
-from fairqueue._broker.parcels import Arrival
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
+from fairqueue._broker.tasks import NewTask
 from fairqueue._transport import envelope
 from tests.support.fleet import assert_balanced
 
@@ -111,16 +111,16 @@ def test_dead_tasks_are_listed_shown_retried_and_dropped(desk):
     assert "2 more" in desk.run("dead", "list", "--limit", "1")
     assert "['acme']" in desk.run("dead", "show", first)
     desk.run("dead", "retry", first)
-    assert [parcel.task_id for parcel in desk.start(3)] == [first]
+    assert [stored.task_id for stored in desk.start(3)] == [first]
     desk.run("dead", "drop", "--all", input="n\n", code=1)
     assert "Dropped 2 tasks" in desk.run("dead", "drop", "--all", "--yes")
     assert desk.json("dead", "list") == []
 
 
 def bury(desk, payload):
-    publication = Publication(desk.broker)
-    publication.add([Arrival("celery", "acme", "id", "name", payload)])
-    assert publication.commit() is None
+    batch = Batch(desk.broker)
+    batch.add([NewTask("celery", "acme", "id", "name", payload)])
+    assert batch.commit() is None
     desk.start()
     desk.finish("undecodable")
 

@@ -1,7 +1,7 @@
 import pytest
 
 from fairqueue import Policy
-from fairqueue._celery.fleet_plan import fleet_commands
+from fairqueue._celery.fleet.plan import fleet_commands
 
 POLICY = Policy(queues={"bulk": {"patient": True, "concurrency": 2}})
 

@@ -102,7 +102,7 @@ def test_a_task_that_kills_its_process_ends_up_dead(fleet):
     fleet.starts(1, task="errback")
     assert len(fleet.starts(task="end_by")) == 3
     assert fleet.drained().totals.dead == 1
-    assert [dead.parcel.name for dead in admin.list_dead(fleet.fq._broker)] == ["end_by"]
+    assert [dead.stored.name for dead in admin.list_dead(fleet.fq._broker)] == ["end_by"]
 
 
 @pytest.mark.parametrize("acks_late", [pytest.param(False, marks=pytest.mark.short), True])
@@ -174,7 +174,7 @@ def test_a_message_that_cannot_be_decoded_is_kept_as_dead(fleet):
     with pytest.raises(DecodeError):
         refused.get(30)
     wait_for(lambda: fleet.queue().totals.dead == 2)
-    kept = b"".join(dead.parcel.payload for dead in admin.list_dead(fleet.fq._broker))
+    kept = b"".join(dead.stored.payload for dead in admin.list_dead(fleet.fq._broker))
     assert b"\xff not a message" in kept
     assert b"\x00bytes" in kept
     fleet.drained()

@@ -35,7 +35,7 @@ def fill(fleet):
     broker.clock, broker.facts = lambda: WRITTEN_AT, TaskFacts(acks_late=True)
 
     def start(number):
-        return leasing.fetch(broker, "gone", number, 1, ["celery"]).parcels[0]
+        return leasing.fetch(broker, "gone", number, 1, ["celery"]).tasks[0]
 
     def end(number, outcome):
         leasing.fetch(broker, "gone", 0, 0, [], [Ending(f"gone.{number}", outcome, 1000)])

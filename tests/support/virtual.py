@@ -13,11 +13,11 @@ from fairqueue import Policy
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
-from fairqueue._broker.leasing import CALL_LEASES, Card, Ending
+from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
 from fairqueue._broker.local import PoolServer, local_server
-from fairqueue._broker.parcels import Arrival, Parcel
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
 from fairqueue._broker.rules import TaskFacts, ms
+from fairqueue._broker.tasks import NewTask, StoredTask
 from tests.support.servers import PROGRAM
 
 # 2027-01-15 08:00 UTC, which starts an hour.
@@ -33,16 +33,16 @@ def scaled(real, embedded):
 
 class Started(NamedTuple):
     lease: str
-    parcel: Parcel
+    stored: StoredTask
     at: float
 
     @property
     def tenant(self):
-        return self.parcel.tenant
+        return self.stored.tenant
 
     @property
     def id(self):
-        return self.parcel.task_id
+        return self.stored.task_id
 
 
 class World:
@@ -65,28 +65,28 @@ class World:
         self.policy = Policy(**policy)
         self.broker.facts = TaskFacts(acks_late)
 
-    def arrival(self, tenant="a", seconds=0, *, queue="q", id=None, eta=None, by=None, **terms):
+    def new_task(self, tenant="a", seconds=0, *, queue="q", id=None, eta=None, by=None, **terms):
         """A task that runs for `seconds`. `eta` and `by` (its deadline) are times, like `t`."""
         terms.setdefault("payload", str(seconds).encode())
         times = {"eta_ms": eta, "deadline_ms": by}
         terms.update({name: ms(EPOCH + t) for name, t in times.items() if t is not None})
-        return Arrival(queue, tenant, id or f"t{next(self._ids)}", "task", **terms)
+        return NewTask(queue, tenant, id or f"t{next(self._ids)}", "task", **terms)
 
-    def publish(self, arrivals, **mode):
+    def publish(self, new_tasks, **mode):
         """None if they are accepted, and else the verdict."""
-        publication = Publication(self.broker, **mode)
-        for arrival in arrivals:
-            publication.add([arrival])
-        if verdict := publication.commit():
-            publication.discard()
+        batch = Batch(self.broker, **mode)
+        for new_task in new_tasks:
+            batch.add([new_task])
+        if verdict := batch.commit():
+            batch.discard()
         return verdict
 
     def send(self, *task, started=False, **terms):
-        return self.publish([self.arrival(*task, **terms)], started=started)
+        return self.publish([self.new_task(*task, **terms)], started=started)
 
     def fill(self, count, *task, **terms):
-        arrivals = (self.arrival(*task, **terms) for _ in range(count))
-        assert self.publish(arrivals, whole=True) is None
+        new_tasks = (self.new_task(*task, **terms) for _ in range(count))
+        assert self.publish(new_tasks, whole=True) is None
 
     def fetch(self, free=1, queues="q", endings=(), **options):
         """One call. `queues` is their names, joined by spaces."""
@@ -94,8 +94,8 @@ class World:
         self.fetched = leasing.fetch(
             self.broker, "w", number, free, queues.split(), endings, **options
         )
-        parcels = enumerate(self.fetched.parcels, number)
-        return [Started(leasing.lease_id("w", n), parcel, self.t) for n, parcel in parcels]
+        tasks = enumerate(self.fetched.tasks, number)
+        return [Started(leasing.lease_id("w", n), stored, self.t) for n, stored in tasks]
 
     def start(self, free=1, queues="q", endings=(), **options):
         """Fetches as a worker does: again, for as long as the broker says that it is behind."""
@@ -120,7 +120,7 @@ class World:
 
     def sweep(self, queues="q"):
         for _ in range(10_000):
-            swept = leasing.sweep(self.broker, Card("w", "host", 1, queues.split(), ""), 15)
+            swept = leasing.sweep(self.broker, WorkerInfo("w", "host", 1, queues.split(), ""), 15)
             if swept.again_in_s != 0:
                 return swept
         raise AssertionError("the broker asks for round after round")
@@ -148,11 +148,11 @@ class World:
         found, claim = [], ""
         while True:
             settled, claim = claim, f"c{next(self._ids)}"
-            if not (claimed := leasing.claim_reports(self.broker, queue, claim, settled)):
+            if not (claimed := leasing.take_reports(self.broker, queue, claim, settled)):
                 return found
             for kind, text in claimed:
                 found.append(
-                    (kind, text.decode() if kind == "then" else Parcel.parse(text).task_id)
+                    (kind, text.decode() if kind == "then" else StoredTask.parse(text).task_id)
                 )
 
     def key(self, name):
@@ -203,7 +203,7 @@ class Pool:
 
     @staticmethod
     def ends_at(task):
-        return task.at + float(task.parcel.payload)
+        return task.at + float(task.stored.payload)
 
     def pull(self):
         world = self.world

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 import pytest
 from celery import Celery
 
-from fairqueue._broker.parcels import Parcel
+from fairqueue._broker.tasks import StoredTask
 from fairqueue._transport import envelope
 
 
@@ -29,7 +29,7 @@ def message_of(**options):
 
 def parcel_of(message, deadline_ms=0):
     payload = envelope.pack(message, "id1", "job", "q")
-    return Parcel("q", "acme", 0, "", 1, deadline_ms, 2, 0, "-", "id1", "job", payload)
+    return StoredTask("q", "acme", 0, "", 1, deadline_ms, 2, 0, "-", "id1", "job", payload)
 
 
 def unusual():
@@ -41,8 +41,8 @@ def unusual():
 
 @pytest.mark.parametrize("message", [message_of(), unusual(), message_of() | {"headers": {}}])
 def test_a_message_survives_the_lanes_and_the_stock_lists(message):
-    parcel = parcel_of(message)
-    for restored in (envelope.unpack(parcel), envelope.from_stock(envelope.to_stock(parcel))):
+    stored = parcel_of(message)
+    for restored in (envelope.unpack(stored), envelope.from_stock(envelope.to_stock(stored))):
         assert restored["properties"].pop("fairqueue") == {"tenant": "acme", "cost": 2}
         assert restored == message
 

@@ -13,25 +13,25 @@ class Rig:
     def __init__(self, **options):
         self.now, self.woken = 0.0, []
         guard = Guard(**options)
-        self.gate, self.stats = guard._gate, guard.stats
-        self.gate._clock = lambda: self.now
+        self.limiter, self.stats = guard._limiter, guard.stats
+        self.limiter._clock = lambda: self.now
 
     def enter(self, importance="normal"):
-        ticket = self.gate.enter(importance, lambda: self.woken.append(ticket))
-        return ticket
+        permit = self.limiter.enter(importance, lambda: self.woken.append(permit))
+        return permit
 
-    def finish(self, ticket, status=200):
-        self.gate.answered(ticket, status)
-        self.gate.leave(ticket)
+    def finish(self, permit, status=200):
+        self.limiter.answered(permit, status)
+        self.limiter.leave(permit)
 
-    def wait(self, ticket, seconds):
+    def wait(self, permit, seconds):
         for _ in range(round(seconds * 1000)):
             self.now += 0.001
-            self.gate.poll(ticket)
+            self.limiter.poll(permit)
 
 
-def states(*tickets):
-    return [ticket.state for ticket in tickets]
+def states(*permits):
+    return [permit.state for permit in permits]
 
 
 def test_waiters_start_by_importance_and_then_in_order():
@@ -40,8 +40,8 @@ def test_waiters_start_by_importance_and_then_in_order():
         rig.enter(i) for i in ["bulk", *["normal"] * 2, "interactive"]
     )
     assert rig.enter("bulk").state == "refused"
-    for ticket in (running, urgent, first):
-        rig.finish(ticket)
+    for permit in (running, urgent, first):
+        rig.finish(permit)
     assert rig.woken == [urgent, first, second]
     assert rig.stats().admitted == 4
 
@@ -74,16 +74,16 @@ def test_a_standing_queue_sheds_normal_work_and_serves_the_newest_first():
 def test_bursts_that_drain_shed_nothing():
     rig = Rig(limit=1, waiting_room=10)
     for _ in range(20):
-        for ticket in [rig.enter() for _ in range(9)]:
-            rig.wait(ticket, 0.01)
-            rig.finish(ticket)
+        for permit in [rig.enter() for _ in range(9)]:
+            rig.wait(permit, 0.01)
+            rig.finish(permit)
     assert rig.stats().admitted == 180
 
 
 def test_nobody_waits_past_max_wait():
     rig = Rig(limit=1, max_wait="2s")
     _, waiter = rig.enter(), rig.enter("interactive")
-    while (sleep_s := rig.gate.poll(waiter)) is not None:
+    while (sleep_s := rig.limiter.poll(waiter)) is not None:
         rig.now += sleep_s
     assert (waiter.state, rig.now) == ("refused", pytest.approx(2))
     assert rig.stats().refused["timeout"] == 1
@@ -92,8 +92,8 @@ def test_nobody_waits_past_max_wait():
 def test_leaving_twice_frees_one_slot():
     rig = Rig(limit=1, waiting_room=3)
     running, gone, first, second = (rig.enter() for _ in range(4))
-    for ticket in (gone, gone, running, running, rig.enter("bulk")):
-        rig.gate.leave(ticket)
+    for permit in (gone, gone, running, running, rig.enter("bulk")):
+        rig.limiter.leave(permit)
     assert states(first, second) == ["running", "waiting"]
     assert rig.stats().in_flight == 1
 
@@ -118,13 +118,13 @@ def test_the_status_gives_the_outcome(status, limit):
 
 def test_a_probe_sheds_nobody_and_open_streams_cannot_stall_it():
     rig = Rig(limit=8, min_limit=1, adaptive="vegas", waiting_room=20)
-    rig.gate.answered(rig.enter(), 200)
-    tickets = [rig.enter() for _ in range(15)]
+    rig.limiter.answered(rig.enter(), 200)
+    permits = [rig.enter() for _ in range(15)]
     assert rig.stats().limit == 1
-    for ticket in tickets[:11]:
-        assert ticket.state == "running"
-        rig.wait(ticket, 0.05)
-        rig.finish(ticket)
+    for permit in permits[:11]:
+        assert permit.state == "running"
+        rig.wait(permit, 0.05)
+        rig.finish(permit)
     assert (rig.stats().limit, rig.stats().admitted) == (8, 16)
 
 
@@ -132,27 +132,27 @@ def test_a_probe_sheds_nobody_and_open_streams_cannot_stall_it():
 def test_at_three_times_capacity_interactive_work_is_served_and_the_rest_fills_in(adaptive):
     """The process serves 160 requests a second: 8 at once, in 50 ms."""
     rig = Rig(limit=32, adaptive=adaptive, slow="100ms" if adaptive == "aimd" else None)
-    rng, ends, limits, tickets = random.Random(1), [], [], []
+    rng, ends, limits, permits = random.Random(1), [], [], []
 
     def run(started):
-        for ticket in started:
-            if ticket.state == "running":
-                end = rig.now + 0.05 * max(1, ticket.in_flight / 8) * rng.uniform(0.9, 1.1)
-                heapq.heappush(ends, (end, rng.random(), ticket))
+        for permit in started:
+            if permit.state == "running":
+                end = rig.now + 0.05 * max(1, permit.in_flight / 8) * rng.uniform(0.9, 1.1)
+                heapq.heappush(ends, (end, rng.random(), permit))
         rig.woken.clear()
 
     for n in range(480 * 15):
         while ends and ends[0][0] <= n / 480:
-            rig.now, _, ticket = heapq.heappop(ends)
-            rig.finish(ticket)
+            rig.now, _, permit = heapq.heappop(ends)
+            rig.finish(permit)
             run(rig.woken)
         rig.now = n / 480
-        tickets.append(rig.enter(rng.choices(["bulk", "normal", "interactive"], [4, 5, 1])[0]))
-        run([*rig.woken, tickets[-1]])
+        permits.append(rig.enter(rng.choices(["bulk", "normal", "interactive"], [4, 5, 1])[0]))
+        run([*rig.woken, permits[-1]])
         limits.append(rig.stats().limit)
 
     def served(importance):
-        own = [t.state != "refused" for t in tickets[480 * 5 :] if t.importance == importance]
+        own = [t.state != "refused" for t in permits[480 * 5 :] if t.importance == importance]
         return sum(own) / len(own)
 
     assert 8 <= median(limits) <= 20

@@ -26,18 +26,18 @@ class Delivery:
 
     def _open(self, lease: Lease) -> tuple[Any, Any]:
         """The message, and its body if that is in protocol 1."""
-        stored = envelope.unpack(lease.parcel)
-        properties = stored["properties"]
+        unpacked = envelope.unpack(lease.stored)
+        properties = unpacked["properties"]
         tag = properties["delivery_tag"] = delivery_tag(lease)
         lease.terms = properties[envelope.TERMS]
         message = Message(
-            stored["body"],
+            unpacked["body"],
             tag,
-            stored["content-type"],
-            stored["content-encoding"],
+            unpacked["content-type"],
+            unpacked["content-encoding"],
             properties["delivery_info"],
             properties,
-            stored["headers"],
+            unpacked["headers"],
             accept=self._accept,
             channel=lease,
         )
@@ -52,21 +52,21 @@ class Delivery:
         return message, None
 
     def deliver(self, lease: Lease) -> None:
-        consumer, parcel = self._consumer, lease.parcel
+        consumer, stored = self._consumer, lease.stored
         try:
             message, body = self._open(lease)
         except Exception as error:
             self._set_aside(lease, error)
             return
         try:
-            strategy = consumer.strategies.get(parcel.name)
+            strategy = consumer.strategies.get(stored.name)
             if strategy is None:
-                consumer.on_unknown_task(None, message, NotRegistered(parcel.name))
+                consumer.on_unknown_task(None, message, NotRegistered(stored.name))
                 return
-            task = self._tasks[parcel.name]
+            task = self._tasks[stored.name]
             # Its producer may not know the task's options, or may have known older ones.
             gate = self._catalogue.gate(task)
-            if gate and not (has := set(parcel.gate.split("+"))) >= (needs := set(gate.split("+"))):
+            if gate and not (has := set(stored.gate.split("+"))) >= (needs := set(gate.split("+"))):
                 lease.end("regated", "+".join(sorted((has | needs) - {""})))
                 return
             lease.acks_late = task.acks_late
@@ -74,17 +74,17 @@ class Delivery:
             if is_custom:
                 lease.if_dropped = "succeeded"
             strategy(message, body, lease.ack, lease.reject, consumer.on_task_message)
-            lease.is_parked = is_custom or consumer.task_buckets[parcel.name] is not None
+            lease.is_parked = is_custom or consumer.task_buckets[stored.name] is not None
         except InvalidTaskError as error:
             self._set_aside(lease, error)
         except Exception:
-            logger.exception("Could not start task %r[%r]", parcel.name, parcel.task_id)
+            logger.exception("Could not start task %r[%r]", stored.name, stored.task_id)
             if not lease.started_at:
                 lease.end("lost")
 
     def _set_aside(self, lease: Lease, error: Exception) -> None:
         logger.error(
             "A message in queue %r cannot be decoded, and goes to `fairqueue dead list`: %r",
-            *(lease.parcel.queue, error),
+            *(lease.stored.queue, error),
         )
         lease.end("undecodable")

@@ -12,7 +12,7 @@ from celery.utils.time import rate
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.leasing import Card
+from fairqueue._broker.leasing import WorkerInfo
 from fairqueue._broker.rules import TaskFacts
 from fairqueue._celery.worker.puller import Puller
 
@@ -44,7 +44,7 @@ class Heartbeat:
     ) -> None:
         self._consumer, self._broker, self._puller = consumer, broker, puller
         self._on_round = on_round
-        self.card: Card | None = None
+        self.info: WorkerInfo | None = None
         self._renewed_at = self._swept_at = self._sweep_by = -math.inf
         self._late: set[str] = set()
 
@@ -57,15 +57,15 @@ class Heartbeat:
             self._renew()
             self._renewed_at = now
         every_s = busy_s if puller.leases or self._late else min(_IDLE_S, quarter_s)
-        card = Card(
+        info = WorkerInfo(
             puller.worker_id,
             self._consumer.hostname,
             puller.slots(),
             puller.queues(),
             self._broker.policy()._fingerprint,
         )
-        if card != self.card or now >= min(self._swept_at + every_s, self._sweep_by):
-            self._sweep(card, lasts_s=max(3.0, 2 * min(_IDLE_S, quarter_s)))
+        if info != self.info or now >= min(self._swept_at + every_s, self._sweep_by):
+            self._sweep(info, lasts_s=max(3.0, 2 * min(_IDLE_S, quarter_s)))
         wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_POLICY_S, wake_at - time.monotonic()))
 
@@ -74,26 +74,26 @@ class Heartbeat:
         running = [(name, lease.running_us()) for name, lease in leases.items()]
         for name in leasing.renew(self._broker, running):
             if not leases[name].ending and self._puller.leases.pop(name, None) is not None:
-                parcel = leases[name].parcel
+                stored = leases[name].stored
                 logger.warning(
                     "The lease of task %r[%r] lapsed while it was held here, so it may run twice",
-                    *(parcel.name, parcel.task_id),
+                    *(stored.name, stored.task_id),
                 )
                 if not leases[name].started_at:
                     leases[name].end("unstarted")
 
-    def _sweep(self, card: Card, lasts_s: float) -> None:
+    def _sweep(self, info: WorkerInfo, lasts_s: float) -> None:
         learn_task_facts(self._broker, self._consumer)
-        swept = leasing.sweep(self._broker, card, lasts_s, self.card)
+        swept = leasing.sweep(self._broker, info, lasts_s, self.info)
         self._swept_at = time.monotonic()
         self._sweep_by = self._swept_at + (
             math.inf if swept.again_in_s is None else swept.again_in_s
         )
-        if card != self.card:
-            for queue in card.queues:
+        if info != self.info:
+            for queue in info.queues:
                 leasing.recheck_held(self._broker, queue)
             self._puller.alarm.ring()
-        self.card = card
+        self.info = info
         self._on_round(swept.reporting)
         for queue, (age_s, tenant) in swept.oldest.items():
             self._log_lateness(queue, age_s, tenant)

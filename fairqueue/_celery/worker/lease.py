@@ -10,9 +10,9 @@ from billiard.einfo import ExceptionWithTraceback
 from celery import exceptions
 
 from fairqueue._broker.leasing import Ending, Outcome
-from fairqueue._broker.parcels import Parcel
 from fairqueue._broker.rules import ms
-from fairqueue._gates.slots import outcome_of, pause_of
+from fairqueue._broker.tasks import StoredTask
+from fairqueue._limits.slots import outcome_of, pause_of
 
 _OUTCOMES: tuple[tuple[type[BaseException], Outcome], ...] = (
     (exceptions.Retry, "retried"),
@@ -33,8 +33,8 @@ class Lease:
 
     no_ack_consumers = None
 
-    def __init__(self, lease_id: str, parcel: Parcel, on_end: Callable[[Lease], None]) -> None:
-        self.id, self.parcel = lease_id, parcel
+    def __init__(self, lease_id: str, stored: StoredTask, on_end: Callable[[Lease], None]) -> None:
+        self.id, self.stored = lease_id, stored
         self.terms: dict[str, Any] = {}
         self.acks_late = False
         # Celery holds it for a rate limit or the like, so it takes no slot yet.

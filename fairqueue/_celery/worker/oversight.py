@@ -9,7 +9,7 @@ from typing import Any
 from fairqueue._broker import runs
 from fairqueue._broker.broker import Broker
 from fairqueue._celery.worker.lease import Lease
-from fairqueue._gates.governor import GOVERN_EVERY_S, govern
+from fairqueue._limits.governor import GOVERN_EVERY_S, govern
 
 
 class Oversight:
@@ -26,7 +26,7 @@ class Oversight:
         is_timed = self._times_items and bool(lease.terms.get("item", {}).get("timeout"))
         if is_timed:
             self._timed.add(lease)
-        if lease.parcel.gate and any(r.adaptive for r in self._broker.policy().resources.values()):
+        if lease.stored.gate and any(r.adaptive for r in self._broker.policy().resources.values()):
             self._holders.add(lease)
             return is_timed or len(self._holders) == 1
         return is_timed

@@ -61,7 +61,7 @@ class _Job:
         try:
             # Celery may send a retry or an errback from here, outside the task's own process.
             with lineage.noting(
-                parent=lease and lineage.Parent(lease.parcel.task_id, None, lease.terms)
+                parent=lease and lineage.Parent(lease.stored.task_id, None, lease.terms)
             ):
                 if handler:
                     handler(*arguments)

@@ -106,7 +106,7 @@ class Puller:
     def _on_start(self, lease: Lease) -> None:
         self._parked.discard(lease)
         self._busy.add(lease)
-        if lease.parcel.gate or "item" in lease.terms:
+        if lease.stored.gate or "item" in lease.terms:
             self.on_watched_start(lease)
 
     def _on_end(self, lease: Lease) -> None:
@@ -159,22 +159,22 @@ class Puller:
             raise
         for ending in endings:
             self.leases.pop(ending.lease_id, None)
-        if fetched.parcels:
-            self._served_last = fetched.parcels[-1].queue
+        if fetched.tasks:
+            self._served_last = fetched.tasks[-1].queue
         if fetched.has_reports:
             self.on_reports()
         if queues:
             self._plan(fetched, free)
         return [
-            Lease(name, parcel, self._on_end)
-            for name, parcel in zip(ids, fetched.parcels, strict=False)
+            Lease(name, stored, self._on_end)
+            for name, stored in zip(ids, fetched.tasks, strict=False)
         ]
 
     def _plan(self, fetched: Fetched, asked: int) -> None:
         self.is_catching_up = fetched.again_in_s == 0
-        if self.is_catching_up or len(fetched.parcels) == CALL_LEASES:
+        if self.is_catching_up or len(fetched.tasks) == CALL_LEASES:
             self.alarm.ring()
-        elif len(fetched.parcels) < asked and fetched.again_in_s:
+        elif len(fetched.tasks) < asked and fetched.again_in_s:
             self.alarm.ring_in(fetched.again_in_s)
 
     def _pull(self) -> None:

@@ -15,15 +15,15 @@ from redis import RedisError
 
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._celery.adoption import Adoption
-from fairqueue._celery.after_task import AfterTask
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.reporting import Reporter
-from fairqueue._celery.worker.chores import Chore, Intake, Reports, Waiter
+from fairqueue._celery.worker.adoption import Adoption
+from fairqueue._celery.worker.after_task import AfterTask
 from fairqueue._celery.worker.heartbeat import Heartbeat, learn_task_facts
 from fairqueue._celery.worker.lease import Lease
+from fairqueue._celery.worker.loops import Chore, Intake, Reports, Waiter
 from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._celery.worker.puller import Puller
+from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._transport.outbox import Outbox
 
@@ -73,9 +73,9 @@ class _Worker:
             # Threads that a cold shutdown left running keep their leases until the process exits.
             if name != "heartbeat" or not puller.leases:
                 chore.stop(wait_s=0 if name == "wait" else 5)
-        if self._heartbeat.card:
+        if self._heartbeat.info:
             with contextlib.suppress(RedisError, OSError):
-                leasing.sign_off(self.broker, self._heartbeat.card)
+                leasing.sign_off(self.broker, self._heartbeat.info)
 
     def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.

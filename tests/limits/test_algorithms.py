@@ -18,7 +18,7 @@ every_algorithm = pytest.mark.parametrize("algorithm", get_args(Algorithm))
 @pytest.fixture(params=["tenant", "limiter"])
 def limit(request, world, make_fq, monkeypatch):
     """Sets a limit. Gives `ask(cost, key)`, which returns the true wait: 0 if it passed."""
-    monkeypatch.setattr("fairqueue._gates.limiter.with_jitter", lambda wait_s: wait_s)
+    monkeypatch.setattr("fairqueue._limits.limiter.with_jitter", lambda wait_s: wait_s)
     monkeypatch.setattr("fairqueue._app._LIMITER_TIMEOUT_S", 60)
 
     def set_limit(algorithm, rate, burst=None):

@@ -14,16 +14,16 @@ from kombu.utils.uuid import uuid
 
 from fairqueue import _private
 from fairqueue._broker import admin
-from fairqueue._celery import canvas, results
-from fairqueue._celery.gathering import Gathering, gathering
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.plain import ShortCut, plain_repr
-from fairqueue._celery.ticketing import CALL_KEYWORDS, make_ticket
+from fairqueue._celery.publishing import canvas, results
+from fairqueue._celery.publishing.describing import CALL_KEYWORDS, make_ticket
+from fairqueue._celery.publishing.producer import FairProducer
+from fairqueue._celery.publishing.transaction import Gathering, gathering
 from fairqueue._errors import Refused
 from fairqueue._policy import units
 from fairqueue._transport.envelope import TERMS
 from fairqueue._transport.outbox import Outbox
-from fairqueue._transport.producer import FairProducer
 from fairqueue._transport.tickets import Ticket
 
 # On a request: a retry to publish once the try before it has stored its state.

@@ -19,9 +19,9 @@ from fairqueue import _private
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
-from fairqueue._broker.parcels import Parcel
+from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage
-from fairqueue._celery.fan_out import send_callback
+from fairqueue._celery.fan_out.start import send_callback
 from fairqueue._transport import envelope
 from fairqueue._transport.tickets import decode_body
 
@@ -29,22 +29,22 @@ logger = logging.getLogger("fairqueue")
 _SHOW = "fairqueue dead show"
 
 
-def _error_for(kind: str, parcel: Parcel) -> Exception:
+def _error_for(kind: str, stored: StoredTask) -> Exception:
     if kind in ("expired", "revoked"):
         return TaskRevokedError(kind)  # type: ignore[no-any-return]
     if kind == "undecodable":
-        return DecodeError(f"The message cannot be decoded; see `{_SHOW} {parcel.task_id}`")  # type: ignore[no-any-return]
+        return DecodeError(f"The message cannot be decoded; see `{_SHOW} {stored.task_id}`")  # type: ignore[no-any-return]
     text = "Its worker stopped renewing the lease, and it has no acks_late, so it is not run again"
     if kind == "dead":
-        text = f"Its worker was lost {parcel.tries} times; see `{_SHOW} {parcel.task_id}`"
+        text = f"Its worker was lost {stored.tries} times; see `{_SHOW} {stored.task_id}`"
     return WorkerLostError(text)  # type: ignore[no-any-return]
 
 
-def request_of(app: Any, parcel: Parcel) -> Any:
+def request_of(app: Any, stored: StoredTask) -> Any:
     """As much of the task's request as can be read."""
-    fields: dict[str, Any] = {"id": parcel.task_id, "task": parcel.name, "delivery_info": {}}
+    fields: dict[str, Any] = {"id": stored.task_id, "task": stored.name, "delivery_info": {}}
     try:
-        message = envelope.unpack(parcel)
+        message = envelope.unpack(stored)
         properties = message["properties"]
         fields.update(message["headers"], properties=properties)
         fields.update(
@@ -57,7 +57,7 @@ def request_of(app: Any, parcel: Parcel) -> Any:
             fields["args"], fields["kwargs"], linked = body
             fields.update(linked or {})
     except Exception as error:
-        logger.debug("Task %s is reported without its canvas: %r", parcel.task_id, error)
+        logger.debug("Task %s is reported without its canvas: %r", stored.task_id, error)
     return Context(fields)
 
 
@@ -80,13 +80,13 @@ class Reporter:
     def can_report(self, queue: str) -> bool:
         """Whether the queue's tasks are this app's, whose result backend is the one to tell."""
         kind, text = leasing.next_report(self._broker, queue) or ("", b"")
-        return kind not in ("", "then") and Parcel.parse(text).name in self._app.tasks
+        return kind not in ("", "then") and StoredTask.parse(text).name in self._app.tasks
 
     def drain(self, queue: str, go_on: Callable[[], bool] = lambda: True) -> int:
         settled, made = "", 0
         while True:
             claim = secrets.token_hex(8)
-            reports = leasing.claim_reports(self._broker, queue, claim, settled, more=go_on())
+            reports = leasing.take_reports(self._broker, queue, claim, settled, more=go_on())
             if not reports:
                 return made
             for kind, text in reports:
@@ -110,24 +110,24 @@ class Reporter:
         if kind == "then":
             send_callback(self._app, self._broker, text.decode())
             return
-        parcel = Parcel.parse(text)
+        stored = StoredTask.parse(text)
         is_loss = kind not in ("expired", "revoked")
         logger.log(
             logging.ERROR if is_loss else logging.INFO,
             "Task %r[%r] of tenant %r: %s",
-            *(parcel.name, parcel.task_id, parcel.tenant, _error_for(kind, parcel)),
+            *(stored.name, stored.task_id, stored.tenant, _error_for(kind, stored)),
         )
-        if parcel.task_id != "-":
-            request = request_of(self._app, parcel)
+        if stored.task_id != "-":
+            request = request_of(self._app, stored)
             with lineage.noting(parent=lineage.Parent(None, None, lineage.terms_of(request))):
-                self._tell_backend(kind, parcel, request, is_loss)
+                self._tell_backend(kind, stored, request, is_loss)
 
-    def _tell_backend(self, kind: str, parcel: Parcel, request: Any, is_loss: bool) -> None:
-        app, task = self._app, self._app.tasks.get(parcel.name)
-        backend, error = (task or app).backend, _error_for(kind, parcel)
+    def _tell_backend(self, kind: str, stored: StoredTask, request: Any, is_loss: bool) -> None:
+        app, task = self._app, self._app.tasks.get(stored.name)
+        backend, error = (task or app).backend, _error_for(kind, stored)
         stores = not request.ignore_result or bool(task and task.store_errors_even_if_ignored)
         # Its worker may have died between storing the result and ending the lease.
-        if is_loss and stores and _has_own_result(backend, parcel.task_id, error):
+        if is_loss and stores and _has_own_result(backend, stored.task_id, error):
             return
         state = states.FAILURE if is_loss else states.REVOKED
         try:
@@ -136,7 +136,7 @@ class Reporter:
             for task_id in _nested_ids(request.chain) if stores else ():
                 backend.store_result(task_id, error, state)
             backend.mark_as_failure(
-                parcel.task_id,
+                stored.task_id,
                 error,
                 request=request,
                 store_result=stores,
@@ -145,7 +145,7 @@ class Reporter:
             )
             if request.errbacks and kind != "revoked":
                 _call_errbacks(backend, request, error)
-            if parcel.name == lineage.CHORD_UNLOCK:
+            if stored.name == lineage.CHORD_UNLOCK:
                 backend.chord_error_from_stack(app.signature(request.args[1]), error)
         self._announce(task, request, error, is_loss, expired=kind == "expired")
 

@@ -12,9 +12,9 @@ from redis import RedisError
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._celery.adoption import Adoption
-from fairqueue._celery.reporting import Reporter
+from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.puller import Puller
+from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._errors import LayoutError
 
 logger = logging.getLogger("fairqueue")

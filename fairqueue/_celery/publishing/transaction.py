@@ -7,30 +7,30 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from fairqueue._broker.publishing import Publication
-from fairqueue._celery.results import PendingResults, gathered
+from fairqueue._broker.publishing import Batch
+from fairqueue._celery.publishing.results import PendingResults, gathered
 from fairqueue._transport.outbox import Bundle, Outbox
 
 
 class Gathering:
-    def __init__(self, **publication: Any) -> None:
-        self._publication = publication
+    def __init__(self, **batch: Any) -> None:
+        self._publication = batch
         self._parts: dict[Outbox, tuple[Bundle, PendingResults]] = {}
         self._results: list[PendingResults] = []
 
     @property
     def total(self) -> int:
-        return sum(bundle.publication.total for bundle, _ in self._parts.values())
+        return sum(bundle.batch.total for bundle, _ in self._parts.values())
 
     @property
     def first_tenant(self) -> str:
-        return next(iter(self._parts.values()))[0].publication.home[1]
+        return next(iter(self._parts.values()))[0].batch.home[1]
 
     def part(self, outbox: Outbox, started: bool) -> tuple[Bundle, PendingResults]:
         if outbox not in self._parts:
-            publication = Publication(outbox.broker, started=started, **self._publication)
+            batch = Batch(outbox.broker, started=started, **self._publication)
             self._results.append(PendingResults(outbox))
-            self._parts[outbox] = Bundle(outbox, publication), self._results[-1]
+            self._parts[outbox] = Bundle(outbox, batch), self._results[-1]
         return self._parts[outbox]
 
     def commit(self) -> None:
@@ -57,7 +57,7 @@ class Gathering:
             yield
         except BaseException:
             for bundle, results in self._parts.values():
-                bundle.publication.discard()
+                bundle.batch.discard()
                 results.forget()
             raise
 

@@ -30,7 +30,7 @@ class GuardStats:
 
 
 @dataclass(eq=False)
-class Ticket:
+class Permit:
     """One request's place: in the waiting room, and then in a slot."""
 
     importance: Importance
@@ -45,7 +45,7 @@ def overloaded() -> Overloaded:
     return Overloaded("this web process is overloaded", retry_after=random.uniform(1, 3))
 
 
-class Gate:
+class RouteLimiter:
     """Between calls, nobody waits while a slot is free."""
 
     def __init__(
@@ -68,62 +68,62 @@ class Gate:
         self._clock = clock
         self._lock = threading.Lock()
         # Each is a set in order of arrival.
-        self._normal: OrderedDict[Ticket, None] = OrderedDict()
-        self._interactive: OrderedDict[Ticket, None] = OrderedDict()
-        self._unsampled: OrderedDict[Ticket, None] = OrderedDict()
-        self._unanswered: set[Ticket] = set()
+        self._normal: OrderedDict[Permit, None] = OrderedDict()
+        self._interactive: OrderedDict[Permit, None] = OrderedDict()
+        self._unsampled: OrderedDict[Permit, None] = OrderedDict()
+        self._unanswered: set[Permit] = set()
         self._in_flight = 0
         self._admitted = 0
         self._refused = dict.fromkeys(_CAUSES, 0)
 
-    def enter(self, importance: Importance, wake: Callable[[], object]) -> Ticket:
-        """`wake` is called, under the lock, if the ticket has to wait and then stops waiting."""
+    def enter(self, importance: Importance, wake: Callable[[], object]) -> Permit:
+        """`wake` is called, under the lock, if the permit has to wait and then stops waiting."""
         with self._lock:
             now = self._settle()
-            ticket = Ticket(importance, wake, now)
+            permit = Permit(importance, wake, now)
             if self._has_slot():
-                self._start(ticket, now)
+                self._start(permit, now)
             elif importance == "bulk":
-                self._refuse(ticket, "no_slot")
+                self._refuse(permit, "no_slot")
             elif importance == "normal" and self._codel.overloaded(now):
-                self._refuse(ticket, "standing_queue")
+                self._refuse(permit, "standing_queue")
             elif self._waiting < self._waiting_room:
-                self._line(ticket)[ticket] = None
+                self._line(permit)[permit] = None
             elif importance == "interactive" and self._normal:
                 self._shed(next(iter(self._normal)), "room_full")
-                self._interactive[ticket] = None
+                self._interactive[permit] = None
             else:
-                self._refuse(ticket, "room_full")
-            return ticket
+                self._refuse(permit, "room_full")
+            return permit
 
-    def poll(self, ticket: Ticket) -> float | None:
+    def poll(self, permit: Permit) -> float | None:
         """How long a waiter may sleep before it polls again, or None if its wait is over."""
         with self._lock:
             now = self._settle()
-            if ticket.state != "waiting":
+            if permit.state != "waiting":
                 return None
             # Waiters are the only timer: with every slot stuck, nothing else would shed them.
-            return min(0.05, ticket.since_s + self._max_wait_s - now)
+            return min(0.05, permit.since_s + self._max_wait_s - now)
 
-    def answered(self, ticket: Ticket, status: int) -> None:
+    def answered(self, permit: Permit, status: int) -> None:
         """The response has begun. That ends its latency, though its body still holds the slot."""
         # Errors are often quick, and a refusal by the view says nothing about this process.
         outcome: Outcome = "success" if status < 400 else "dropped" if status == 504 else "ignored"
         with self._lock:
-            self._unanswered.discard(ticket)
-            self._sample(ticket, outcome, self._clock())
+            self._unanswered.discard(permit)
+            self._sample(permit, outcome, self._clock())
             self._settle()
 
-    def leave(self, ticket: Ticket) -> None:
-        """Give up whatever the ticket holds. A second call does nothing."""
+    def leave(self, permit: Permit) -> None:
+        """Give up whatever the permit holds. A second call does nothing."""
         with self._lock:
-            if ticket.state == "running":
+            if permit.state == "running":
                 self._in_flight -= 1
-                self._unanswered.discard(ticket)
-                self._unsampled.pop(ticket, None)
-            elif ticket.state == "waiting":
-                del self._line(ticket)[ticket]
-            ticket.state = "left"
+                self._unanswered.discard(permit)
+                self._unsampled.pop(permit, None)
+            elif permit.state == "waiting":
+                del self._line(permit)[permit]
+            permit.state = "left"
             self._settle()
 
     def stats(self) -> GuardStats:
@@ -157,8 +157,8 @@ class Gate:
     def _has_slot(self) -> bool:
         return self._load < self._limit and self._in_flight < self._max_limit
 
-    def _line(self, ticket: Ticket) -> OrderedDict[Ticket, None]:
-        return self._interactive if ticket.importance == "interactive" else self._normal
+    def _line(self, permit: Permit) -> OrderedDict[Permit, None]:
+        return self._interactive if permit.importance == "interactive" else self._normal
 
     def _settle(self) -> float:
         """Bring everything up to the present, and return that time."""
@@ -172,9 +172,9 @@ class Gate:
         self._shed_stale(now)
         while self._waiting and self._has_slot():
             line = self._interactive or self._normal
-            ticket, _ = line.popitem(last=self._codel.overloaded(now))
-            self._start(ticket, now)
-            ticket.wake()
+            permit, _ = line.popitem(last=self._codel.overloaded(now))
+            self._start(permit, now)
+            permit.wake()
         self._observe_wait(now)
         return now
 
@@ -195,25 +195,25 @@ class Gate:
                 else:
                     break
 
-    def _start(self, ticket: Ticket, now: float) -> None:
-        ticket.state, ticket.since_s, ticket.in_flight = "running", now, self._load + 1
+    def _start(self, permit: Permit, now: float) -> None:
+        permit.state, permit.since_s, permit.in_flight = "running", now, self._load + 1
         self._in_flight += 1
         self._admitted += 1
-        self._unanswered.add(ticket)
-        self._unsampled[ticket] = None
+        self._unanswered.add(permit)
+        self._unsampled[permit] = None
 
-    def _sample(self, ticket: Ticket, outcome: Outcome, now: float) -> None:
-        if ticket in self._unsampled:
-            del self._unsampled[ticket]
+    def _sample(self, permit: Permit, outcome: Outcome, now: float) -> None:
+        if permit in self._unsampled:
+            del self._unsampled[permit]
             if self._controller:
-                latency_s = now - ticket.since_s
-                self._controller.observe(Sample(outcome, latency_s, ticket.in_flight, now))
+                latency_s = now - permit.since_s
+                self._controller.observe(Sample(outcome, latency_s, permit.in_flight, now))
 
-    def _refuse(self, ticket: Ticket, cause: str) -> None:
-        ticket.state = "refused"
+    def _refuse(self, permit: Permit, cause: str) -> None:
+        permit.state = "refused"
         self._refused[cause] += 1
 
-    def _shed(self, ticket: Ticket, cause: str) -> None:
-        del self._line(ticket)[ticket]
-        self._refuse(ticket, cause)
-        ticket.wake()
+    def _shed(self, permit: Permit, cause: str) -> None:
+        del self._line(permit)[permit]
+        self._refuse(permit, cause)
+        permit.wake()

@@ -13,9 +13,9 @@ from typing import Literal
 
 from redis import RedisError
 
-from fairqueue._broker import gates
+from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.gates import Meter, Reading
+from fairqueue._broker.limits import Meter, Reading
 from fairqueue._broker.refusals import with_jitter
 from fairqueue._errors import CostTooHigh, RateLimited
 from fairqueue._policy import units
@@ -184,7 +184,7 @@ class Limiter:
         self._refused.pop(key, None)
         if time.monotonic() >= self._rests_until:
             try:
-                return gates.spend(self._broker, self._meter, key, cost, patience_s)
+                return limits.spend(self._broker, self._meter, key, cost, patience_s)
             except (RedisError, OSError) as error:
                 self._rests_until = time.monotonic() + _REST_S
                 logger.warning(

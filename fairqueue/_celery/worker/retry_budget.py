@@ -7,7 +7,7 @@ from typing import Any
 
 from redis import RedisError
 
-from fairqueue._broker import gates
+from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
 
 logger = logging.getLogger("fairqueue")
@@ -37,6 +37,6 @@ def limit_retries(broker: Broker, task: Any, ratio: float) -> None:
 
 def _may_retry(broker: Broker, task: Any, ratio: float) -> bool:
     try:
-        return gates.spend_retry(broker, task.name, ratio)
+        return limits.spend_retry(broker, task.name, ratio)
     except (RedisError, OSError):
         return True  # Publishing the retry meets the same outage, and reports it as Celery does.

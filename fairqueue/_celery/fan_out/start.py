@@ -17,10 +17,10 @@ from fairqueue._broker import runs
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.publishing import RunOptions
 from fairqueue._celery import lineage
-from fairqueue._celery.canvas import make_serializable
-from fairqueue._celery.gathering import Gathering
-from fairqueue._celery.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
-from fairqueue._celery.ticketing import deadline_ms
+from fairqueue._celery.fan_out.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
+from fairqueue._celery.publishing.canvas import make_serializable
+from fairqueue._celery.publishing.describing import deadline_ms
+from fairqueue._celery.publishing.transaction import Gathering
 from fairqueue._policy import units
 
 

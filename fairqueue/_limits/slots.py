@@ -18,12 +18,12 @@ from typing import TypeVar
 from celery.exceptions import SoftTimeLimitExceeded
 from redis import RedisError
 
-from fairqueue._broker import gates
+from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Outcome
 from fairqueue._broker.refusals import with_jitter
 from fairqueue._errors import Overloaded, Pushback
-from fairqueue._gates.governor import GOVERN_EVERY_S, govern
+from fairqueue._limits.governor import GOVERN_EVERY_S, govern
 
 logger = logging.getLogger("fairqueue")
 T = TypeVar("T")
@@ -57,7 +57,7 @@ def _to_its_end(call: Callable[[], T]) -> asyncio.Future[T]:
     return asyncio.shield(asyncio.get_running_loop().run_in_executor(None, call))
 
 
-class Doorman:
+class SlotKeeper:
     """One thread in each process: it renews the slots held here, and wakes callers that get one."""
 
     def __init__(self, broker: Broker) -> None:
@@ -104,7 +104,7 @@ class Doorman:
                     renewed_at = time.monotonic()
                     for name in in_use:
                         held = [c for c, s in callers.items() if s._resource == name and s._held_at]
-                        gates.renew_callers(self.broker, name, held)
+                        limits.renew_callers(self.broker, name, held)
                 recent |= in_use & adaptive
                 if time.monotonic() - governed_at >= GOVERN_EVERY_S:
                     governed_at, due, recent = time.monotonic(), recent, in_use & adaptive
@@ -112,7 +112,7 @@ class Doorman:
                         govern(self.broker, name)
                 wait_s = GOVERN_EVERY_S / 2 if recent else renew_every_s / 2
                 if slot := self._callers.get(
-                    gates.next_grant(self.broker, self._process, wait_s) or ""
+                    limits.next_grant(self.broker, self._process, wait_s) or ""
                 ):
                     slot._on_grant()
             except (RedisError, OSError) as error:
@@ -128,9 +128,9 @@ class Doorman:
 class Slot:
     """A context manager, plain or async, for one use."""
 
-    def __init__(self, doorman: Doorman | None, resource: str, timeout_s: float | None) -> None:
-        # With no doorman (eager mode) the gate is open.
-        self._doorman, self._resource, self._timeout_s = doorman, resource, timeout_s
+    def __init__(self, keeper: SlotKeeper | None, resource: str, timeout_s: float | None) -> None:
+        # With no keeper (eager mode) the gate is open.
+        self._keeper, self._resource, self._timeout_s = keeper, resource, timeout_s
         self._caller = ""
         self._held_at = self._asked_at = 0.0
         self._in_flight = 0
@@ -181,15 +181,15 @@ class Slot:
         if self._caller:
             raise RuntimeError("this slot is in use; call fq.slot(...) for each `with`")
         self._on_grant, self._asked_at = on_grant, time.monotonic()
-        if self._doorman:
-            self._caller = self._doorman.register(self)
+        if self._keeper:
+            self._caller = self._keeper.register(self)
 
     def _ask(self) -> float | None:
         """None once the slot is held, or else how long to wait before asking again."""
         with self._talking:
-            if not (self._doorman and self._caller):
+            if not (self._keeper and self._caller):
                 return None
-            state, number = gates.enter(self._doorman.broker, self._resource, self._caller)
+            state, number = limits.enter(self._keeper.broker, self._resource, self._caller)
             if state == "in":
                 self._held_at, self._in_flight = time.monotonic(), number
                 return None
@@ -207,15 +207,15 @@ class Slot:
         return Overloaded(message, reason=reason, retry_after=with_jitter(1))
 
     def _leave(self, outcome: Outcome, pause_s: float = 0) -> None:
-        if not self._doorman:
+        if not self._keeper:
             return
         with self._talking:
             took_s = time.monotonic() - self._held_at if self._held_at else 0
             caller, self._caller, self._held_at = self._caller, "", 0
-        self._doorman.forget(caller)
+        self._keeper.forget(caller)
         try:
-            gates.leave(
-                self._doorman.broker,
+            limits.leave(
+                self._keeper.broker,
                 self._resource,
                 caller,
                 outcome,

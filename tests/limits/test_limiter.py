@@ -22,7 +22,7 @@ def fq(world, make_fq, monkeypatch):
 
     monkeypatch.setattr("fairqueue._app._LIMITER_TIMEOUT_S", 60)
     monkeypatch.setattr(
-        "fairqueue._gates.limiter.time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic)
+        "fairqueue._limits.limiter.time", SimpleNamespace(sleep=sleep, monotonic=time.monotonic)
     )
     return make_fq(world.url, clock=world.broker.clock)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from fairqueue._broker import gates
+from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
 from fairqueue._control import Sample, make_controller
 
@@ -13,7 +13,7 @@ def govern(broker: Broker, name: str) -> None:
     resource = broker.policy().resources.get(name)
     if not (resource and resource.adaptive):
         return
-    samples = gates.read_samples(broker, name)
+    samples = limits.read_samples(broker, name)
     if not samples.rows:
         return
     controller = make_controller(
@@ -27,4 +27,4 @@ def govern(broker: Broker, name: str) -> None:
         controller.restore(samples.controller)
     for row in samples.rows:
         controller.observe(Sample(*row))
-    gates.write_limit(broker, name, samples, controller.state(), controller.limit)
+    limits.write_limit(broker, name, samples, controller.state(), controller.limit)

@@ -10,9 +10,9 @@ from kombu.serialization import prepare_accept_content
 
 from fairqueue._broker import moving
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.parcels import Arrival, Parcel
+from fairqueue._broker.tasks import NewTask, StoredTask
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.ticketing import deadline_ms
+from fairqueue._celery.publishing.describing import deadline_ms
 from fairqueue._policy import units
 from fairqueue._transport import envelope
 from fairqueue._transport.server import KombuServer
@@ -46,19 +46,19 @@ class Adoption:
                 connection.channel().qos.restore_visible(num=1000, interval=1)
 
     def eject(self, queue: str) -> int:
-        def convert(parcel: Parcel) -> tuple[str, bytes]:
-            return self._server.stock_list(queue, parcel.priority), envelope.to_stock(parcel)
+        def convert(stored: StoredTask) -> tuple[str, bytes]:
+            return self._server.stock_list(queue, stored.priority), envelope.to_stock(stored)
 
         return moving.eject(self._broker, queue, convert)
 
-    def _arrival(self, queue: str, priority: int, raw: bytes) -> Arrival:
+    def _arrival(self, queue: str, priority: int, raw: bytes) -> NewTask:
         try:
             message = envelope.from_stock(raw)
             return self._ticket(message).arrival(message, queue, priority, self._broker.now())
         except Exception:
             # A worker sets it aside as dead, with its bytes.
             payload = envelope.pack_unreadable(raw)
-            return Arrival(queue, units.DEFAULT_TENANT, "-", "-", payload, priority)
+            return NewTask(queue, units.DEFAULT_TENANT, "-", "-", payload, priority)
 
     def _ticket(self, message: envelope.Message) -> Ticket:
         accept = prepare_accept_content(self._app.conf.accept_content)

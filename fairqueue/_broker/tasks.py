@@ -11,7 +11,7 @@ NO_ITEM = "-"
 
 
 @dataclass(slots=True)
-class Arrival:
+class NewTask:
     queue: str
     tenant: str
     task_id: str
@@ -37,7 +37,7 @@ class Arrival:
         return head.encode() + self.payload
 
 
-class Parcel(NamedTuple):
+class StoredTask(NamedTuple):
     queue: str
     tenant: str
     priority: int
@@ -54,7 +54,7 @@ class Parcel(NamedTuple):
     redelivered: bool = False
 
     @classmethod
-    def parse(cls, stored: bytes) -> Parcel:
+    def parse(cls, stored: bytes) -> StoredTask:
         queue, tenant, lane, due, _, deadline, cost, tries, flags, item, task_id, name, payload = (
             stored.split(b" ", 12)
         )

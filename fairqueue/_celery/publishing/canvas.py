@@ -11,8 +11,8 @@ from celery.utils.functional import maybe_list
 
 from fairqueue import _private
 from fairqueue._celery import lineage
-from fairqueue._celery.gathering import Gathering, gathering
 from fairqueue._celery.lineage import NO_RESULT, noting
+from fairqueue._celery.publishing.transaction import Gathering, gathering
 
 Method = Callable[..., Any]
 

@@ -2,8 +2,8 @@
 
 import pytest
 
-from fairqueue._broker import gates
-from fairqueue._gates.governor import govern
+from fairqueue._broker import limits
+from fairqueue._limits.governor import govern
 from tests.support.virtual import scaled
 from tests.support.waiting import wait_for
 
@@ -50,9 +50,9 @@ def test_a_slow_call_counts_while_it_still_runs_and_only_once(world):
 
 def test_of_two_governors_that_read_the_same_samples_only_one_writes(world):
     world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20}})
-    samples = gates.read_samples(world.broker, "llm")
+    samples = limits.read_samples(world.broker, "llm")
     for limit in (7, 3):
-        gates.write_limit(world.broker, "llm", samples, {}, limit)
+        limits.write_limit(world.broker, "llm", samples, {}, limit)
     assert wave(world, lambda _: 1) == 7
 
 

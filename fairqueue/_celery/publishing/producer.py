@@ -14,7 +14,7 @@ from kombu import compression as compressors
 from kombu import serialization
 from kombu.entity import maybe_delivery_mode
 
-from fairqueue._broker.publishing import Publication
+from fairqueue._broker.publishing import Batch
 from fairqueue._transport.envelope import TERMS, Message
 from fairqueue._transport.outbox import Bundle, Outbox
 from fairqueue._transport.tickets import Ticket
@@ -54,7 +54,7 @@ class FairProducer:
         self.hints: tuple[str, ...] = ()
         self._stock = given
         self._held: contextlib.ExitStack | None = None
-        self._publication: Publication | None = None
+        self._publication: Batch | None = None
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._stock_producer(), name)
@@ -131,9 +131,9 @@ class FairProducer:
             priority, now_s = outbox.server.channel.priority_step(message), outbox.broker.now()
             arrivals = [ticket.arrival(message, queue, priority, now_s) for queue in queues]
             if self.bundle:
-                self.bundle.publication.add(arrivals)
+                self.bundle.batch.add(arrivals)
                 return
-            self._publication = Publication(outbox.broker, started=ticket.started)
+            self._publication = Batch(outbox.broker, started=ticket.started)
             self._publication.add(arrivals)
         verdict = not ticket.started and outbox.refusals.recall(
             queues[0], ticket.tenant, ticket.cost

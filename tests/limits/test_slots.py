@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fairqueue import Overloaded, PolicyError, Pushback
-from fairqueue._gates.slots import outcome_of
+from fairqueue._limits.slots import outcome_of
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.short
@@ -123,7 +123,7 @@ def test_a_caller_that_is_cancelled_again_and_again_leaves_nothing(world, gate, 
 
     asyncio.run(main())
     assert figures(world) == (0, 0)
-    assert not fq._doorman._callers
+    assert not fq._keeper._callers
 
 
 @pytest.mark.parametrize(

@@ -14,14 +14,14 @@ from fairqueue._transport.tickets import decode_body
 
 
 def summary(task: DeadTask) -> dict[str, Any]:
-    died_at, parcel = datetime.fromtimestamp(task.died_at, timezone.utc), task.parcel
+    died_at, stored = datetime.fromtimestamp(task.died_at, timezone.utc), task.stored
     return {
         "id": task.dead_id,
-        "task": parcel.name,
-        "queue": parcel.queue,
-        "tenant": parcel.tenant,
+        "task": stored.name,
+        "queue": stored.queue,
+        "tenant": stored.tenant,
         "reason": task.reason,
-        "losses": parcel.tries,
+        "losses": stored.tries,
         "died_at": died_at.strftime("%Y-%m-%dT%H:%M:%SZ"),
     }
 
@@ -29,9 +29,9 @@ def summary(task: DeadTask) -> dict[str, Any]:
 def contents(app: Any, task: DeadTask) -> tuple[dict[str, Any], bytes | None]:
     """What can be read of the message, and its bytes if that is not all of it."""
     fields: dict[str, Any] = {}
-    raw = task.parcel.payload.removeprefix(b"\n")
+    raw = task.stored.payload.removeprefix(b"\n")
     try:
-        message = envelope.unpack(task.parcel)
+        message = envelope.unpack(task.stored)
         fields["content_type"], raw = message["content-type"], message["body"]
         # To kombu None means anything, and this process must not unpickle more than a worker.
         body = decode_body(message, prepare_accept_content(app.conf.accept_content or ["json"]))

@@ -9,12 +9,13 @@ from celery import signals, states
 from kombu.exceptions import EncodeError
 from redis import RedisError
 
-from fairqueue._broker import gates, runs
-from fairqueue._celery import canvas, lineage
+from fairqueue._broker import limits, runs
+from fairqueue._celery import lineage
+from fairqueue._celery.fan_out.run import describe
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.retry_budget import limit_retries
-from fairqueue._celery.run import describe
-from fairqueue._celery.sending import HELD_RETRY
+from fairqueue._celery.publishing import canvas
+from fairqueue._celery.publishing.publisher import HELD_RETRY
+from fairqueue._celery.worker.retry_budget import limit_retries
 from fairqueue._transport.outbox import Outbox
 
 
@@ -61,4 +62,4 @@ class AfterTask:
             outbox.with_retries(lambda: runs.settle(outbox.broker, item["place"], result))
         if state == states.SUCCESS and task.name in self._budgeted:
             with contextlib.suppress(RedisError, OSError):
-                gates.count_success(outbox.broker, task.name)
+                limits.count_success(outbox.broker, task.name)

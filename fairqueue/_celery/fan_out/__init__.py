@@ -1,0 +1,1 @@
+"""Fan-outs: starting one, following it, and sending its `then`."""

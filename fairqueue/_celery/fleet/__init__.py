@@ -1,0 +1,1 @@
+"""`fairqueue fleet`: which workers a policy needs, and keeping them running."""
