@@ -11,9 +11,8 @@ from benchmarks.rig import real_server, spread
 from fairqueue import Policy
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import Client
+from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import Ending, WorkerInfo
-from fairqueue._broker.local import PoolServer
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.tasks import NewTask
 
@@ -34,12 +33,15 @@ class Scheduler:
         self.redis.config_set("slowlog-max-len", 200_000)
 
     def publish(self, tenants, **options):
-        batch = Batch(self.broker)
+        batch = Batch()
         batch.add(
-            NewTask("q", tenant, f"{next(self._numbers):036}", "job", PAYLOAD, **options)
-            for tenant in tenants
+            self.broker,
+            [
+                NewTask("q", tenant, f"{next(self._numbers):036}", "job", PAYLOAD, **options)
+                for tenant in tenants
+            ],
         )
-        assert batch.commit() is None
+        assert batch.commit(self.broker) is None
 
     def fill(self, tenants, tasks):
         each = tasks // tenants

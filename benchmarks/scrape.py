@@ -29,12 +29,15 @@ fq = FairQueue(app, {policy!r})
 
 def seed(broker, numbers):
     for start in range(0, len(numbers), BATCH):
-        batch = Batch(broker)
+        batch = Batch()
         batch.add(
-            NewTask("celery", f"tenant-{number}", f"id-{number}", "work", b"x" * 200)
-            for number in numbers[start : start + BATCH]
+            broker,
+            [
+                NewTask("celery", f"tenant-{number}", f"id-{number}", "work", b"x" * 200)
+                for number in numbers[start : start + BATCH]
+            ],
         )
-        if verdict := batch.commit():
+        if verdict := batch.commit(broker):
             raise SystemExit(f"seeding was refused: {verdict}")
 
 

@@ -15,18 +15,19 @@ from fairqueue._broker.stats import Stats
 from fairqueue._celery.fan_out.run import Run, open_run
 from fairqueue._celery.fan_out.start import start_run
 from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
-from fairqueue._celery.publishing.publisher import take_over_sending
+from fairqueue._celery.publishing.publisher import Publisher
+from fairqueue._celery.publishing.revoking import store_revokes
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
 from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.step import add_to_workers
 from fairqueue._errors import PolicyError
+from fairqueue._hooks.check import check_celery
 from fairqueue._limits.limiter import Limiter, OnError
 from fairqueue._limits.slots import Slot, SlotKeeper
 from fairqueue._policy import units
 from fairqueue._policy.model import Algorithm, parse_override
 from fairqueue._policy.source import PolicyLike, PolicySource
-from fairqueue._transport.attach import attach
-from fairqueue._transport.outbox import Outbox
+from fairqueue._transport.connections import Connections
 from fairqueue._transport.server import KombuServer
 
 P = ParamSpec("P")
@@ -49,15 +50,17 @@ class FairQueue:
             raise TypeError(f"FairQueue takes a Celery app first, not {type(app).__name__}")
         if attached(app):
             raise PolicyError("this Celery app has a FairQueue already; import that one")
+        check_celery()
         self._app = app
         self._server = KombuServer(app.connection_for_write)
-        self._broker = Broker(Client(self._server), PolicySource(policy).current)
+        self._broker = Broker(Client(self._server, patient=True), PolicySource(policy).current)
         self._catalogue = TaskCatalogue(app, self._broker.policy)
-        self._outbox = Outbox(app, self._broker, self._server, attach(app, self._broker))
+        self._connections = Connections(app, self._broker)
         self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
         self._keeper = SlotKeeper(self._broker)
-        take_over_sending(self._outbox, self._catalogue)
-        add_to_workers(self._outbox, self._catalogue, self._adoption)
+        self._publisher = Publisher(self._connections, self._catalogue)
+        store_revokes(self._connections)
+        add_to_workers(self._connections, self._catalogue, self._adoption)
         app.fairqueue = self
 
     @overload
@@ -159,12 +162,12 @@ class FairQueue:
         layer = parse_override(self._broker.policy(), keys)
         unset = [key for key, value in keys.items() if value is None]
         admin.set_override(self._broker, _tenant_id(tenant), layer, unset)
-        self._outbox.refusals.clear()
+        self._publisher.refusals.clear()
 
     def reset_tenant(self, tenant: units.TenantId) -> None:
         """Returns the tenant to what the policy says."""
         admin.reset_override(self._broker, _tenant_id(tenant))
-        self._outbox.refusals.clear()
+        self._publisher.refusals.clear()
 
     def _task_queues(self) -> list[str]:
         queues = self._app.amqp.queues

@@ -9,6 +9,7 @@ from typing import Any
 
 from redis import exceptions
 
+from fairqueue._broker import fitness
 from fairqueue._broker.client import Argument, Client
 from fairqueue._broker.names import Keys
 from fairqueue._broker.rules import Rules, TaskFacts
@@ -43,9 +44,13 @@ class Broker:
         """A broker on connections of its own, whose calls wait for at most this long."""
         return Broker(Client(self.client.server, timeout_s), self.policy, self.clock)
 
+    def through(self, client: Client) -> Broker:
+        """This broker, as reached through another client."""
+        return _SameBroker(client, self)
+
     def run(self, name: str, *arguments: Argument, repeatable: bool = True) -> Any:
         """The script's reply, after giving Redis the script and the rules if it lacks them."""
-        rules = self._current_rules()
+        rules = self.current_rules()
         for _ in range(3):
             try:
                 return self._evaluate(name, rules.digest, arguments, repeatable)
@@ -64,7 +69,7 @@ class Broker:
         words = [word for command in commands for word in (len(command), *command)]
         return self._evaluate("read", b"", words, True)  # type: ignore[no-any-return]
 
-    def _current_rules(self) -> Rules:
+    def current_rules(self) -> Rules:
         rules, policy = self._rules, self.policy()
         if rules is None or rules.policy is not policy or rules.facts is not self.facts:
             rules = self._rules = Rules(policy, self.facts)
@@ -80,6 +85,7 @@ class Broker:
             try:
                 return self.client.command(b"EVALSHA", sha, *words, repeatable=repeatable)
             except exceptions.NoScriptError:
+                fitness.require_version(self.client)
                 return self.client.command(b"EVAL", source, *words, repeatable=repeatable)
         except exceptions.ResponseError as error:
             if found := re.search(r"FQ_LAYOUT (\d+)", str(error)):
@@ -87,4 +93,18 @@ class Broker:
                     f"This Redis holds fairqueue data in layout {found[1]}, and this release reads "
                     f"up to layout {LAYOUT}. Upgrade fairqueue here; nothing was changed."
                 ) from None
+            fitness.raise_if_unfit(error, source)
             raise
+
+
+class _SameBroker(Broker):
+    """Shares another broker's policy, rules and clock."""
+
+    def __init__(self, client: Client, original: Broker) -> None:
+        self.client, self._original = client, original
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def current_rules(self) -> Rules:
+        return self._original.current_rules()

@@ -29,7 +29,7 @@ class Ending(NamedTuple):
     lease_id: str
     outcome: Outcome
     took_us: int = 0
-    # Milliseconds for "pushback"; the new gate for "regated".
+    # Milliseconds for "pushback"; the new resources for "regated".
     detail: str | int = ""
 
 
@@ -124,7 +124,7 @@ def sign_off(broker: Broker, info: WorkerInfo) -> None:
 def wait_for_work(broker: Broker, queues: Iterable[str], timeout_s: int) -> bytes | None:
     """Blocks for a wake-up token. Whoever takes one must fetch, or `pass_on` the token."""
     keys = [broker.keys.queue(queue, "wake") for queue in queues]
-    reply = broker.client.command("BZPOPMIN", *keys, timeout_s)
+    reply = broker.client.wait("BZPOPMIN", *keys, timeout_s)
     return reply[0] if reply else None
 
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from fairqueue._broker import senders
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Outcome
 from fairqueue._broker.names import escape, escape_once
@@ -31,8 +32,11 @@ class Reading(NamedTuple):
 
 def spend(broker: Broker, meter: Meter, key: str, cost: float, patience_s: float | None) -> Reading:
     """Spends the cost if it can pass within `patience_s`, or whenever it can if that is None."""
+    sender = senders.take()
     spent, wait_ms, remaining = broker.run(
         "limit",
+        sender.name,
+        sender.seq,
         f"{escape(meter.name)}:{escape_once(key)}",
         meter.algorithm,
         meter.rate.count,
@@ -41,6 +45,7 @@ def spend(broker: Broker, meter: Meter, key: str, cost: float, patience_s: float
         cost,
         -1 if patience_s is None else patience_s * 1000,
     )
+    senders.give_back(sender)
     return Reading(spent == b"1", float(wait_ms) / 1000, float(remaining))
 
 
@@ -70,7 +75,7 @@ def leave(
 
 def next_grant(broker: Broker, process: str, timeout_s: float) -> str | None:
     """Blocks until one of this process's callers is given a slot."""
-    reply = broker.client.command("BLPOP", broker.keys.inbox(process), f"{timeout_s:.3f}")
+    reply = broker.client.wait("BLPOP", broker.keys.inbox(process), f"{timeout_s:.3f}")
     return reply[1].decode() if reply else None
 
 
@@ -99,8 +104,9 @@ def write_limit(
 
 
 def count_success(broker: Broker, task_name: str) -> None:
-    broker.run("retry_budget", escape(task_name), "", "")
+    broker.run("retry_budget", escape(task_name), "", "", repeatable=False)
 
 
 def spend_retry(broker: Broker, task_name: str, ratio: float) -> bool:
-    return bool(broker.run("retry_budget", escape(task_name), ratio, RETRY_FLOOR))
+    name = escape(task_name)
+    return bool(broker.run("retry_budget", name, ratio, RETRY_FLOOR, repeatable=False))

@@ -11,11 +11,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import redis
-
-from fairqueue._broker.names import Keys
 
 _SERVE_EMBEDDED = (
     "import signal; signal.signal(signal.SIGINT, signal.SIG_IGN)\n"
@@ -97,19 +92,3 @@ def local_server(
             yield server
         finally:
             server.kill()
-
-
-class PoolServer:
-    """The `Server` behind a redis-py connection pool, for use without Celery."""
-
-    def __init__(self, pool: redis.ConnectionPool) -> None:
-        self._pool, self._keys = pool, Keys()
-
-    def keys(self) -> Keys:
-        return self._keys
-
-    def new_connection(self) -> Any:
-        return self._pool.connection_class(**self._pool.connection_kwargs)
-
-    def failed(self) -> None:
-        pass

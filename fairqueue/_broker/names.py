@@ -26,8 +26,8 @@ def unescape(name: str | bytes) -> str:
     return unquote(text, errors="surrogatepass") if "%" in text else text
 
 
-def gate_of(resource: str | None, rate_limited_task: str | None = None) -> str:
-    """The gate of a task: its resource, and its own fleet-wide `rate_limit`."""
+def resource_set(resource: str | None, rate_limited_task: str | None = None) -> str:
+    """What a task needs in order to start: its resource, and its own fleet-wide `rate_limit`."""
     parts = [escape(resource)] if resource else []
     if rate_limited_task:
         parts.append(f"~{escape(rate_limited_task)}")

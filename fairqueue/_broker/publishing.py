@@ -6,38 +6,30 @@ import contextlib
 import json
 import secrets
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from redis import RedisError, exceptions
 
+from fairqueue._broker import senders
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument, is_out_of_memory
 from fairqueue._broker.names import escape
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import NewTask
-from fairqueue._process import PerProcess
 
 MAX_MESSAGE_BYTES = 16 * 2**20
 # More than this is staged in several calls, so that no script runs long.
 _CALL_TASKS, _CALL_BYTES = 100, 2**19
+# Replies of `enqueue.lua`.
+_PARTS_LOST, _MORE_TO_ADMIT = 0, 2
 
 
 @dataclass(slots=True)
-class _Sender:
-    """Numbers its publishes, so that Redis knows a repeat. One publish uses it at a time."""
+class _Demand:
+    """What a batch asks of one queue for one tenant."""
 
-    name: str = field(default_factory=lambda: secrets.token_hex(8))
-    seq: int = 0
-
-
-# Two processes with one sender name would have each other's publishes dropped as repeats.
-_free_senders: PerProcess[list[_Sender]] = PerProcess(list)
-
-
-@dataclass(slots=True)
-class _Claim:
     importance: int
     tasks: int = 0
     size: int = 0
@@ -56,11 +48,14 @@ class RunOptions:
 
 
 class Batch:
-    """Tasks that enter the broker together. Every method may be repeated after a lost reply."""
+    """Tasks that enter the broker together.
+
+    Every method may be repeated after a lost reply, and each is given the broker to use, since
+    the connection may have been replaced meanwhile.
+    """
 
     def __init__(
         self,
-        broker: Broker,
         *,
         started: bool = False,
         whole: bool = False,
@@ -68,19 +63,18 @@ class Batch:
         then_of: str = "",
     ) -> None:
         self.total = 0
-        self._broker = broker
         self._mode = "started" if started else "whole" if whole or run else "task"
         self._run, self._then_of = run, then_of
-        self._claims: dict[tuple[str, str], _Claim] = {}
+        self._demands: dict[tuple[str, str], _Demand] = {}
         self._unsent: list[bytes] = []
         self._unsent_size = 0
         self._batch_id = run.run_id if run else ""
-        self._sender: _Sender | None = None
+        self._sender: senders.Sender | None = None
         self._refused_early: Verdict | None = None
 
-    def add(self, new_tasks: Iterable[NewTask]) -> None:
+    def add(self, broker: Broker, new_tasks: Iterable[NewTask]) -> None:
         if len(self._unsent) >= _CALL_TASKS or self._unsent_size >= _CALL_BYTES:
-            self._stage()
+            self._stage(broker)
         for new_task in new_tasks:
             size = len(new_task.payload)
             if size > MAX_MESSAGE_BYTES and self._mode != "started":
@@ -88,37 +82,42 @@ class Batch:
                     "message_size", new_task.queue, new_task.tenant, None, MAX_MESSAGE_BYTES, size
                 )
             packed = new_task.pack()
-            claim = self._claims.get((new_task.queue, new_task.tenant))
-            if claim is None:
-                claim = self._claims[new_task.queue, new_task.tenant] = _Claim(new_task.importance)
-            claim.importance = min(claim.importance, new_task.importance)
-            claim.tasks += 1
-            claim.size += len(packed)
-            claim.cost += new_task.cost
+            where = new_task.queue, new_task.tenant
+            if (demand := self._demands.get(where)) is None:
+                demand = self._demands[where] = _Demand(new_task.importance)
+            demand.importance = min(demand.importance, new_task.importance)
+            demand.tasks += 1
+            demand.size += len(packed)
+            demand.cost += new_task.cost
             self._unsent.append(packed)
             self._unsent_size += len(packed)
             self.total += 1
 
-    def commit(self, *, count_refusal: bool = True) -> Verdict | None:
+    def commit(self, broker: Broker, *, count_refusal: bool = True) -> Verdict | None:
         """None if the tasks are accepted. After a refusal, commit again or `discard`."""
         if self._batch_id or len(self._unsent) > _CALL_TASKS:
-            self._stage()
+            self._stage(broker)
         verdict = self._refused_early
         if not verdict:
             try:
-                return self._enqueue(count_refusal)
+                return self._enqueue(broker, count_refusal)
             except exceptions.ResponseError as error:
                 verdict = self._as_full(error)
         if count_refusal:
             names = escape(verdict.queue), escape(verdict.tenant)
-            self._broker.run("count_refusals", *names, verdict.reason, 1)
+            broker.run("count_refusals", *names, verdict.reason, 1)
         return verdict
 
-    def discard(self) -> None:
+    def discard(self, broker: Broker) -> None:
         """Frees what was staged. It would expire by itself."""
-        if self._batch_id and self._sender is None:
+        if self._batch_id and not self.awaits_reply:
             with contextlib.suppress(RedisError, OSError):
-                self._broker.run("stage", self._batch_id, "started", 0)
+                broker.run("stage", self._batch_id, "started", 0)
+
+    @property
+    def awaits_reply(self) -> bool:
+        """It was sent, and whether it was accepted is not known."""
+        return self._sender is not None
 
     def _as_full(self, error: exceptions.ResponseError) -> Verdict:
         if not is_out_of_memory(error):
@@ -126,12 +125,12 @@ class Batch:
         self._release_sender()
         return Verdict("broker_full", *self.home, wait_s=1)
 
-    def _stage(self) -> None:
+    def _stage(self, broker: Broker) -> None:
         self._batch_id = self._batch_id or secrets.token_hex(12)
         while self._unsent and not self._refused_early:
             before, part = self.total - len(self._unsent), self._unsent[:_CALL_TASKS]
             try:
-                self._broker.run("stage", self._batch_id, self._mode, before, *part)
+                broker.run("stage", self._batch_id, self._mode, before, *part)
             except exceptions.ResponseError as error:
                 self._refused_early = self._as_full(error)
             del self._unsent[:_CALL_TASKS]
@@ -148,39 +147,32 @@ class Batch:
     @property
     def home(self) -> tuple[str, str]:
         """The first task's queue and tenant."""
-        return next(iter(self._claims))
+        return next(iter(self._demands))
 
-    def _enqueue(self, count_refusal: bool) -> Verdict | None:
-        sender = self._sender
-        if sender is None:
-            try:
-                sender = _free_senders.get().pop()
-            except IndexError:
-                sender = _Sender()
-            sender.seq += 1
-            self._sender = sender
+    def _enqueue(self, broker: Broker, count_refusal: bool) -> Verdict | None:
+        sender = self._sender = self._sender or senders.take()
         words: list[Argument] = [sender.name, sender.seq, self._mode, int(count_refusal)]
         batch = self._describe_batch() if self._batch_id else b""
-        words += ms(self._broker.now()), batch, self._then_of, len(self._claims)
-        for (queue, tenant), claim in self._claims.items():
+        words += ms(broker.now()), batch, self._then_of, len(self._demands)
+        for (queue, tenant), demand in self._demands.items():
             words += escape(queue), escape(tenant)
-            words += claim.tasks, claim.size, claim.cost, claim.importance
-        reply = self._broker.run("enqueue", *words, *self._unsent)
+            words += demand.tasks, demand.size, demand.cost, demand.importance
+        reply = broker.run("enqueue", *words, *self._unsent)
         self._release_sender()
         if isinstance(reply, list):
             return Verdict.parse(reply)
-        if reply == 0:
+        if reply == _PARTS_LOST:
             raise exceptions.ResponseError(
                 "Redis lost part of a group while it was being sent, and none of it was accepted"
             )
         batch_id, self._batch_id = self._batch_id, ""
         # The tasks are accepted, so this must not fail the caller. Workers finish what is left.
         with contextlib.suppress(RedisError, OSError):
-            while reply == 2 and self._broker.run("advance", batch_id, "step"):
+            while reply == _MORE_TO_ADMIT and broker.run("advance", batch_id, "step"):
                 pass
         return None
 
     def _release_sender(self) -> None:
         if self._sender:
-            _free_senders.get().append(self._sender)
+            senders.give_back(self._sender)
             self._sender = None

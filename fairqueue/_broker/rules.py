@@ -6,7 +6,7 @@ import hashlib
 import json
 from typing import Any, NamedTuple
 
-from fairqueue._broker.names import escape, escape_once, gate_of
+from fairqueue._broker.names import escape, escape_once, resource_set
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import (
     BUILT_IN,
@@ -89,7 +89,8 @@ class Rules:
             **{f"q:{escape(name)}": _present(_queue(q)) for name, q in policy.queues.items()},
             **{f"r:{escape(name)}": _present(_resource(r)) for name, r in policy.resources.items()},
             **{
-                f"r:{gate_of(None, task)}": {"per_second": n} for task, n in facts.starts_per_second
+                f"r:{resource_set(None, task)}": {"per_second": n}
+                for task, n in facts.starts_per_second
             },
             **{f"a:{escape(name)}": True for name in facts.ack_exceptions},
             "top": {

@@ -40,7 +40,7 @@ def read_callback(broker: Broker, run_id: str) -> bytes:
 def wait_until_done(broker: Broker, run_id: str, timeout_s: float) -> None:
     # Moving the mark onto its own list leaves it there for every other waiter.
     key = broker.keys.batch(run_id, "done")
-    broker.client.command("BLMOVE", key, key, "LEFT", "RIGHT", f"{max(timeout_s, 0.01):.3f}")
+    broker.client.wait("BLMOVE", key, key, "LEFT", "RIGHT", f"{max(timeout_s, 0.01):.3f}")
 
 
 def advance(broker: Broker, run_id: str, change: str = "step") -> None:

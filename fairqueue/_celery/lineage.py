@@ -12,8 +12,9 @@ from contextvars import ContextVar
 from dataclasses import dataclass, replace
 from typing import Any, Literal, NamedTuple
 
-from fairqueue import _private
-from fairqueue._transport.envelope import TERMS
+from fairqueue._broker.tasks import Item
+from fairqueue._hooks.app import running_requests
+from fairqueue._transport.envelope import METADATA
 
 Kind = Literal["new", "link", "errback", "body", "replacement", "retry"]
 NO_RESULT = object()
@@ -23,7 +24,7 @@ CHORD_UNLOCK = "celery.chord_unlock"
 class Parent(NamedTuple):
     task_id: str | None
     name: str | None
-    terms: dict[str, Any]
+    metadata: dict[str, Any]
     chord_id: str | None = None
 
 
@@ -37,7 +38,7 @@ class Origin:
     # Given to a whole canvas. The tenant then follows every later step.
     tenant: object = None
     deadline: object = None
-    item: dict[str, Any] | None = None
+    item: Item | None = None
 
 
 NEW = Origin()
@@ -53,17 +54,17 @@ def noting(**changes: Any) -> Iterator[None]:
         origin.reset(token)
 
 
-def terms_of(request: Any) -> dict[str, Any]:
-    return (getattr(request, "properties", None) or {}).get(TERMS) or {}
+def metadata_of(request: Any) -> dict[str, Any]:
+    return (getattr(request, "properties", None) or {}).get(METADATA) or {}
 
 
 def find_parent() -> Parent | None:
     parent = None
-    # A task that was applied in place has no terms, and takes those of the task around it.
-    for task, request in _private.running_requests():
+    # A task that was applied in place has no metadata, and takes those of the task around it.
+    for task, request in running_requests():
         parent = (
             parent or Parent(request.id, task.name, {}, request.chord and request.group)
-        )._replace(terms=terms_of(request))
-        if parent.terms:
+        )._replace(metadata=metadata_of(request))
+        if parent.metadata:
             break
     return parent or origin.get().parent

@@ -2,20 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
+import logging
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NoReturn
 
-from fairqueue._broker.names import gate_of
+from fairqueue._broker.names import resource_set
 from fairqueue._errors import PolicyError
+from fairqueue._hooks.app import model_converter
 from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
 from fairqueue._policy.model import Policy
 
+logger = logging.getLogger("fairqueue")
 KEYWORDS = ("tenant_from", "tenant", "cost", "deadline", "resource", "importance", "retry_budget")
 Deadline = units.Duration | datetime
+Args = Sequence[Any]
+Kwargs = Mapping[str, Any]
 
 
 def parse_deadline(value: object) -> float | datetime:
@@ -74,17 +80,36 @@ class TaskOptions:
     resource: str | None = None
     importance: int = 1
     retry_budget: float | None = None
+    # With `pydantic=True`: turns a call's (args, kwargs) into those that the task gets.
+    to_models: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
 
-    def tenant_of(
-        self, args: Sequence[Any], kwargs: Mapping[str, Any], *, first_is_result: bool = False
-    ) -> str | None:
+    def tenant_of(self, args: Args, kwargs: Kwargs, *, first_is_result: bool = False) -> str | None:
         if self.tenant_from is None:
             return self.tenant
-        args = (_Withheld(), *args[1:]) if first_is_result else args
-        return units.parse_tenant(self.tenant_from(*args, **kwargs))
+        read = self.tenant_from
 
-    def cost_of(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> float:
-        return units.parse_cost(self.cost(*args, **kwargs)) if callable(self.cost) else self.cost
+        def without_result(_: object, /, *rest: Any, **keywords: Any) -> object:
+            return read(_Withheld(), *rest, **keywords)
+
+        function = without_result if first_is_result else read
+        return units.parse_tenant(self._call(function, args, kwargs))
+
+    def cost_of(self, args: Args, kwargs: Kwargs) -> float:
+        if not callable(self.cost):
+            return self.cost
+        return units.parse_cost(self._call(self.cost, args, kwargs))
+
+    def _call(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
+        if self.to_models is None:
+            return function(*args, **kwargs)
+        try:
+            models = self.to_models(args, kwargs)
+            return function(*models[0], **models[1])
+        except Exception:
+            # It may be written for the arguments as they are sent: `order["account"]`.
+            with contextlib.suppress(Exception):
+                return function(*args, **kwargs)
+            raise
 
 
 def parse_options(
@@ -128,13 +153,30 @@ def parse_options(
     return TaskOptions(**parsed)
 
 
+def _to_models(task: Any, signature: inspect.Signature) -> Any:
+    if (convert := model_converter(task)) is None:
+        return None
+
+    def to_models(args: Args, kwargs: Kwargs) -> tuple[Args, Kwargs]:
+        # Celery's wrapper passes keywords on by position. They go back to how they were given.
+        new_args, new_kwargs = convert(*args, **kwargs)
+        by_name = signature.bind(*new_args, **new_kwargs).arguments
+        named = {k: new_kwargs[k] if k in new_kwargs else by_name[k] for k in kwargs}
+        return new_args[: len(args)], named
+
+    return to_models
+
+
+def _is_from_decorator(task: Any, keyword: str) -> bool:
+    return {keyword, "__wrapped__"}.issubset(vars(type(task)))
+
+
 def _keyword_on(task: Any, keyword: str) -> object:
     """A task class may have a method or a property of this name for its own purposes."""
     value = inspect.getattr_static(type(task), keyword, None)
     if isinstance(value, staticmethod):
         return value.__func__
-    is_from_decorator = {keyword, "__wrapped__"} <= vars(type(task)).keys()
-    if is_from_decorator or not hasattr(value, "__get__"):
+    if _is_from_decorator(task, keyword) or not hasattr(value, "__get__"):
         return value
     return getattr(task, keyword) if keyword == "tenant_from" else None
 
@@ -157,17 +199,27 @@ class TaskCatalogue:
             return self._NONE
         if (options := self._known.get(task.__class__)) is None:
             task = self.find(task.name) or task  # Never a proxy.
-            given = {keyword: _keyword_on(task, keyword) for keyword in KEYWORDS}
-            options = self._NONE
-            if any(value is not None for value in given.values()):
-                options = parse_options(
-                    task.name, inspect.signature(task.run), given, self._policy()
-                )
-            self._known[task.__class__] = options
+            options = self._known[task.__class__] = self._read(task)
         return options
 
-    def gate(self, task: Any) -> str:
+    def _read(self, task: Any) -> TaskOptions:
+        given = {key: value for key in KEYWORDS if (value := _keyword_on(task, key)) is not None}
+        if not given:
+            return self._NONE
+        signature, policy = inspect.signature(task.run), self._policy()
+        for keyword in [key for key in given if not _is_from_decorator(task, key)]:
+            try:
+                parse_options(task.name, signature, {keyword: given[keyword]}, policy)
+            except PolicyError as error:
+                # The class may have had an attribute of this name before it met fairqueue.
+                logger.warning("%s. It is taken to be the class's own, and is ignored", error)
+                del given[keyword]
+        options = parse_options(task.name, signature, given, policy)
+        has_callable = callable(given.get("tenant_from")) or callable(given.get("cost"))
+        return replace(options, to_models=_to_models(task, signature)) if has_callable else options
+
+    def resources(self, task: Any) -> str:
         resource = self.options(task).resource
         if task is not None and task.rate_limit and self._policy().fleet_rate_limits:
-            return gate_of(resource, task.name)
-        return gate_of(resource) if resource else ""
+            return resource_set(resource, task.name)
+        return resource_set(resource) if resource else ""

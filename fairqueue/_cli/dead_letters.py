@@ -10,7 +10,6 @@ from kombu.serialization import prepare_accept_content
 
 from fairqueue._broker.admin import DeadTask
 from fairqueue._transport import envelope
-from fairqueue._transport.tickets import decode_body
 
 
 def summary(task: DeadTask) -> dict[str, Any]:
@@ -34,7 +33,9 @@ def contents(app: Any, task: DeadTask) -> tuple[dict[str, Any], bytes | None]:
         message = envelope.unpack(task.stored)
         fields["content_type"], raw = message["content-type"], message["body"]
         # To kombu None means anything, and this process must not unpickle more than a worker.
-        body = decode_body(message, prepare_accept_content(app.conf.accept_content or ["json"]))
+        body = envelope.decode_body(
+            message, prepare_accept_content(app.conf.accept_content or ["json"])
+        )
         args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
         return fields | {"args": repr(args), "kwargs": repr(kwargs)}, None
     except Exception as error:

@@ -12,12 +12,12 @@ import kombu
 import redis
 from kombu import pools
 
-from fairqueue import _private
 from fairqueue._app import FairQueue
 from fairqueue._broker.broker import Broker, Clock
 from fairqueue._broker.client import Client
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._fake.results import MemoryBackend
+from fairqueue._hooks.app import wrap_connection
 from fairqueue._limits.slots import SlotKeeper
 from fairqueue._transport.channel import MARKER, FairChannel, Transport
 from fairqueue._transport.server import KombuServer
@@ -52,17 +52,14 @@ def _connections(app: Any, marker: str) -> Iterator[None]:
 
     # `app.control` keeps the pool that it first used.
     control = vars(app).pop("control", None)
-    _private.forget_pools(app)
+    real = wrap_connection(app, lambda _: connection)
     try:
-        with mock.patch.object(app.amqp, "Connection", connection):
-            try:
-                yield
-            finally:
-                for group in (pools.producers, pools.connections):
-                    with contextlib.suppress(KeyError):
-                        del group[app.connection_for_write()]
+        yield
     finally:
-        _private.forget_pools(app)
+        for group in (pools.producers, pools.connections):
+            with contextlib.suppress(KeyError):
+                del group[app.connection_for_write()]
+        wrap_connection(app, lambda _: real)
         vars(app).pop("control", None)
         if control:
             app.control = control
@@ -87,7 +84,7 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             keys = ["task_always_eager", *([f"{prefix}TASK_ALWAYS_EAGER"] if prefix else [])]
             app.conf.update(dict.fromkeys(keys, False))
             stack.callback(app.conf.update, dict.fromkeys(keys, True))
-        stack.enter_context(_connections(app, fq._outbox._marker))
+        stack.enter_context(_connections(app, fq._connections.marker))
         stack.enter_context(_results(app))
         server = KombuServer(app.connection_for_write)
         # The app's own server keeps the first connection that it makes, which must not be ours.
@@ -97,7 +94,7 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             (fq._quick_broker, "clock", clock),
             (broker, "client", Client(server)),
             (broker, "clock", clock),
-            (fq._outbox, "refusals", _NoMemory(broker)),
+            (fq._publisher, "refusals", _NoMemory(broker)),
             # Its thread may outlive the test, so it gets a broker that is never restored.
             (fq, "_keeper", SlotKeeper(Broker(Client(server), broker.policy, clock))),
         ):

@@ -63,15 +63,15 @@ class Worker:
         if self._running:
             raise RuntimeError("a task cannot run the fake broker's other tasks")
         broker, fq = self._broker, self._fq
-        _hooks.setdefault(fq, AfterTask(fq._outbox, fq._catalogue)).prepare()
+        _hooks.setdefault(fq, AfterTask(fq._connections, fq._catalogue)).prepare()
         while True:
             used = broker.client.command("SMEMBERS", broker.keys.queues)
             queues = sorted({*fq._task_queues(), *map(unescape, used)})
             while fq._adoption.take_in(queues):
                 pass
-            turn = self._leases % len(queues)
+            first = self._leases % len(queues)
             lease_id = leasing.lease_id(_NAME, self._leases)
-            fetched = leasing.fetch(broker, _NAME, self._leases, 1, queues[turn:] + queues[:turn])
+            fetched = leasing.fetch(broker, _NAME, self._leases, 1, queues[first:] + queues[:first])
             if fetched.tasks:
                 self._leases += 1
                 return self._run(lease_id, fetched.tasks[0], queues)
@@ -95,7 +95,7 @@ class Worker:
         request, began_at = request_of(self._app, stored), self._broker.now()
         task = self._app.tasks.get(stored.name)
         outcome: tuple[Outcome, int | str] = ("failed", "")
-        self._running = began_at, lineage.terms_of(request).get("item", {})
+        self._running = began_at, lineage.metadata_of(request).get("item", {})
         try:
             state, result = self._trace(task, request)
             outcome = _outcome(task, None if state == states.SUCCESS else result)

@@ -15,6 +15,7 @@ from redis import RedisError
 
 from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.fitness import UnfitServerError
 from fairqueue._broker.limits import Meter, Reading
 from fairqueue._broker.refusals import with_jitter
 from fairqueue._errors import CostTooHigh, RateLimited
@@ -185,6 +186,8 @@ class Limiter:
         if time.monotonic() >= self._rests_until:
             try:
                 return limits.spend(self._broker, self._meter, key, cost, patience_s)
+            except UnfitServerError:
+                raise  # No outage: it would last, and `on_error` would hide it for good.
             except (RedisError, OSError) as error:
                 self._rests_until = time.monotonic() + _REST_S
                 logger.warning(

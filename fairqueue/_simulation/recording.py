@@ -53,7 +53,7 @@ class Recorder:
     def attached(self) -> Iterator[None]:
         """Subscribes, and waits until a worker's round has noticed that."""
         born = self._wait_for("born").decode()
-        self._connection = self._broker.client.server.new_connection()
+        self._connection = self._broker.client.new_connection()
         try:
             channel = f"{self._broker.keys.meta.removesuffix('meta')}trace:{born}"
             self._connection.send_command("SUBSCRIBE", channel)

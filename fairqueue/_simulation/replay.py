@@ -12,9 +12,9 @@ import redis
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import Client
+from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
-from fairqueue._broker.local import LocalServer, PoolServer
+from fairqueue._broker.local import LocalServer
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.tasks import NewTask, StoredTask
 from fairqueue._policy.fields import UNLIMITED
@@ -136,9 +136,9 @@ class _Replay:
         arrival = NewTask(task.queue, tenant, str(index), "task", cost=task.cost)
         if task.deadline_us is not None:
             arrival.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
-        batch = Batch(self._broker)
-        batch.add([arrival])
-        if verdict := batch.commit(count_refusal=False):
+        batch = Batch()
+        batch.add(self._broker, [arrival])
+        if verdict := batch.commit(self._broker, count_refusal=False):
             self.fates[index] = Fate(verdict.reason, self._now_us)
             return
         self._count_waiting(index, 1)

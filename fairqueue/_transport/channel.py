@@ -1,4 +1,4 @@
-"""kombu's Redis transport: it sizes and purges fair queues, and leaves their tasks to the puller.
+"""kombu's Redis transport: it stores, counts and purges fair tasks. The puller fetches them.
 
 The transport is chosen for the whole process, so it acts as kombu's own on any connection that
 does not carry an app's marker.
@@ -13,10 +13,13 @@ from typing import Any
 from kombu.transport import redis as stock
 from redis import exceptions
 
-from fairqueue import _private
 from fairqueue._broker import admin
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import is_out_of_memory
+from fairqueue._broker.client import Client, PoolServer, is_out_of_memory
+from fairqueue._broker.names import Keys
+from fairqueue._hooks.channel import ChannelHooks, alias_transports
+from fairqueue._transport.envelope import METADATA, Message
+from fairqueue._transport.outgoing import OutgoingTask
 
 MARKER = "fairqueue"
 SCHEMES = ("redis", "rediss", "sentinel")
@@ -26,7 +29,7 @@ _brokers: dict[str, Broker] = {}
 def register(broker: Broker) -> str:
     """Installs the transport, and returns the marker that leads connections to this broker."""
     paths = dict.fromkeys(SCHEMES, f"{__name__}:Transport")
-    _private.alias_transports(paths | {"sentinel": f"{__name__}:SentinelTransport"})
+    alias_transports(paths | {"sentinel": f"{__name__}:SentinelTransport"})
     marker = str(len(_brokers))
     _brokers[marker] = broker
     return marker
@@ -40,22 +43,41 @@ class _QoS(stock.QoS):  # type: ignore[misc]
         self.channel.despite_full(functools.partial(super().restore_visible, *arguments, **options))
 
 
-class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
+class _ChannelServer(PoolServer):
+    """The server behind a channel's own pool, which kombu replaces after a fork."""
+
+    def __init__(self, channel: Any) -> None:
+        super().__init__(None, Keys(channel.global_keyprefix))
+        self._channel = channel
+
+    def pool(self, timeout_s: float | None) -> Any:
+        return self._channel.pool
+
+
+class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
     QoS = _QoS
     # Set on a worker's task channel, whose enabled queues are then left to the worker's puller.
     on_consume: Callable[[], None] | None = None
     _stock_queues: list[str] | None = None
 
     def __init__(self, transport: Any, **options: Any) -> None:
-        self._broker = _brokers.get(transport.client.transport_options.get(MARKER))
+        self.broker: Broker | None = None
         super().__init__(transport, **options)
+        if broker := _brokers.get(transport.client.transport_options.get(MARKER)):
+            self.broker = broker.through(Client(_ChannelServer(self)))
+
+    def basic_publish(self, message: Message, exchange: str, routing_key: str, **how: Any) -> Any:
+        outgoing = message["properties"].get(METADATA)
+        if isinstance(outgoing, OutgoingTask):
+            return outgoing.send(self, message, exchange, routing_key)
+        return super().basic_publish(message, exchange, routing_key, **how)
 
     @property
     def active_queues(self) -> Any:
         """The queues that kombu reads as stock lists."""
-        if not (self.on_consume and self._broker):
+        if not (self.on_consume and self.broker):
             return super().active_queues
-        policy = self._broker.policy()
+        policy = self.broker.policy()
         queues = [name for name in self.consumed_queues() if not policy._queue(name).enabled]
         if queues != self._stock_queues:
             self._stock_queues = queues
@@ -69,20 +91,20 @@ class FairChannel(_private.ChannelHooks, stock.Channel):  # type: ignore[misc]
         return tag
 
     def fair_size(self, queue: str) -> int:
-        return admin.count_waiting(self._broker, queue) if self._broker else 0
+        return admin.count_waiting(self.broker, queue) if self.broker else 0
 
     def fair_purge(self, queue: str) -> int:
-        return admin.purge(self._broker, queue) if self._broker else 0
+        return admin.purge(self.broker, queue) if self.broker else 0
 
     def despite_full(self, attempt: Callable[[], Any], *commands: tuple[str, ...]) -> Any:
         try:
             return attempt()
         except exceptions.ResponseError as error:
-            if not (self._broker and is_out_of_memory(error)):
+            if not (self.broker and is_out_of_memory(error)):
                 raise
-        prefix = self._broker.keys.global_prefix
+        prefix = self.broker.keys.global_prefix
         replies = [
-            (verb, self._broker.run("despite_full", verb, prefix + key, *rest))
+            (verb, self.broker.run("despite_full", verb, prefix + key, *rest))
             for verb, key, *rest in commands
         ]
         return sum(reply for verb, reply in replies if verb == "LLEN")

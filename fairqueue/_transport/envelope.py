@@ -8,19 +8,23 @@ from __future__ import annotations
 
 import base64
 import json
+import time
+from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
+from celery.utils.time import maybe_iso8601, maybe_make_aware
+from kombu import compression, serialization
 from kombu.utils import json as kombu_json
 from kombu.utils.uuid import uuid
 
-from fairqueue._broker.tasks import NO_ITEM, StoredTask
+from fairqueue._broker.tasks import NO_ITEM, NewTask, StoredTask
 
 # A message in kombu's form: body, content-type, content-encoding, headers and properties.
 Message = dict[str, Any]
 # The property that carries a task's tenant, cost and deadline to its worker. Celery copies
 # headers into retries, and leaves properties alone.
-TERMS = "fairqueue"
+METADATA = "fairqueue"
 
 _JSON = ["application/json", "utf-8"]
 _USUAL_HEADERS: dict[str, Any] = {
@@ -56,14 +60,53 @@ def _without(values: dict[str, Any], usual: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if usual.get(key, _UNUSUAL) != value}
 
 
-def pack(message: Message, task_id: str, name: str, queue: str) -> bytes:
-    headers, usual = message["headers"], _usual_headers(task_id, name)
+def decode_body(message: Message, accept: Any) -> Any:
+    body = message["body"]
+    if method := message["headers"].get("compression"):
+        body = compression.decompress(body, method)
+    return serialization.loads(
+        body, message["content-type"], message["content-encoding"], accept=accept
+    )
+
+
+def _on_clock(moment: str | datetime | None, now_s: float) -> int:
+    """A time by this machine's calendar, as milliseconds on the broker's (maybe virtual) clock."""
+    if not moment:
+        return 0
+    at_s = maybe_make_aware(maybe_iso8601(moment), timezone.utc).timestamp()
+    return max(1, min(10**14 - 1, round((at_s - time.time() + now_s) * 1000)))
+
+
+def read_times(task: NewTask, fields: Mapping[str, Any], now_s: float) -> None:
+    """Gives the task the `eta` and `expires` from its headers, or in protocol 1 from its body."""
+    task.eta_ms = _on_clock(fields.get("eta"), now_s)
+    task.expires_ms = _on_clock(fields.get("expires"), now_s)
+
+
+def _worker_metadata(task: NewTask) -> dict[str, Any]:
+    """What a worker must know that the broker's record of the task does not say."""
+    metadata: dict[str, Any] = {"pinned": True} if task.is_pinned else {}
+    if task.item:
+        metadata["item"] = task.item
+    if task.expires_ms:
+        metadata["deadline"] = task.earliest_deadline_ms
+    return metadata
+
+
+def stock_metadata(task: NewTask) -> dict[str, Any]:
+    """For a message that goes to a stock list, so that its children keep the tenant."""
+    own = {"tenant": task.tenant, "cost": task.cost, "deadline": task.earliest_deadline_ms}
+    return _worker_metadata(task) | own
+
+
+def pack(message: Message, task: NewTask) -> bytes:
+    headers, usual = message["headers"], _usual_headers(task.task_id, task.name)
     kind = [message["content-type"], message["content-encoding"]]
-    line = [
-        0 if kind == _JSON else kind,
-        _without(headers, usual),
-        _without(message["properties"], _usual_properties(task_id, queue)),
-    ]
+    properties = _without(message["properties"], _usual_properties(task.task_id, task.queue))
+    properties.pop(METADATA, None)
+    if metadata := _worker_metadata(task):
+        properties[METADATA] = metadata
+    line = [0 if kind == _JSON else kind, _without(headers, usual), properties]
     if absent := usual.keys() - headers.keys():
         line.append(sorted(absent))
     body = message["body"]
@@ -76,7 +119,7 @@ def pack_unreadable(raw: bytes) -> bytes:
 
 
 def unpack(stored: StoredTask) -> Message:
-    """The message, with its terms. Raises ValueError or TypeError if the payload is no message."""
+    """The message, with its metadata. Raises ValueError or TypeError if there is none."""
     line, _, body = stored.payload.partition(b"\n")
     loads = kombu_json.loads if b'"__type__"' in line else json.loads
     kind, own_headers, own_properties, *absent = loads(line.decode())
@@ -87,12 +130,12 @@ def unpack(stored: StoredTask) -> Message:
     for key in absent[0] if absent else ():
         del headers[key]
     properties = _usual_properties(stored.task_id, stored.queue) | own_properties
-    terms = properties.setdefault(TERMS, {})
-    terms.update(tenant=stored.tenant, cost=stored.cost)
+    metadata = properties.setdefault(METADATA, {})
+    metadata.update(tenant=stored.tenant, cost=stored.cost)
     if stored.deadline_ms:
-        terms.setdefault("deadline", stored.deadline_ms)
+        metadata.setdefault("deadline", stored.deadline_ms)
     if stored.item == NO_ITEM:
-        terms.pop("item", None)
+        metadata.pop("item", None)
     if stored.redelivered:
         headers["redelivered"] = properties["delivery_info"]["redelivered"] = True
     content_type, content_encoding = kind or _JSON
@@ -129,7 +172,7 @@ def to_stock(stored: StoredTask) -> bytes:
         return stored.payload.removeprefix(b"\n")
     message["body"] = base64.b64encode(message["body"]).decode()
     message["properties"].update(body_encoding="base64", delivery_tag=uuid())
-    message["properties"][TERMS].pop("item", None)
+    message["properties"][METADATA].pop("item", None)
     if stored.deadline_ms and "task" in message["headers"]:
         deadline = datetime.fromtimestamp(stored.deadline_ms / 1000, timezone.utc)
         message["headers"]["expires"] = deadline.isoformat()

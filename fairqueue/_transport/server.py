@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
-from fairqueue import _private
 from fairqueue._broker.names import Keys
+from fairqueue._hooks.channel import unopened_channel
+from fairqueue._process import PerProcess
+
+# A redis-py pool raises when it is exhausted. The client waits for room instead, before it asks.
+_UNBOUNDED = 2**31
 
 
 class KombuServer:
-    """TLS, sockets, Sentinel, credentials and `global_keyprefix` all come from kombu's channel."""
+    """For everything but publishing, which uses the channels in Celery's own pool.
+
+    TLS, sockets, Sentinel, credentials, health checks and `global_keyprefix` all come from
+    kombu's channel.
+    """
 
     def __init__(self, connect: Callable[[], Any]) -> None:
         self._connect = connect
+        # By timeout.
+        self._pools: dict[float | None, Any] = {}
+        self._lock = PerProcess(threading.RLock)
 
     @cached_property
     def connection(self) -> Any:
@@ -22,7 +34,8 @@ class KombuServer:
 
     @cached_property
     def channel(self) -> Any:
-        return _private.unopened_channel(self.connection)
+        """For its settings only."""
+        return unopened_channel(self.connection)
 
     @cached_property
     def _keys(self) -> Keys:
@@ -31,17 +44,32 @@ class KombuServer:
     def keys(self) -> Keys:
         return self._keys
 
-    def new_connection(self) -> Any:
-        pool = self.channel.pool
-        return pool.connection_class(**pool.connection_kwargs)
+    def pool(self, timeout_s: float | None) -> Any:
+        if (pool := self._pools.get(timeout_s)) is None:
+            with self._lock.get():
+                channel = unopened_channel(self.connection)
+                channel.max_connections = _UNBOUNDED
+                if timeout_s:
+                    channel.socket_timeout = channel.socket_connect_timeout = timeout_s
+                pool = self._pools.setdefault(timeout_s, channel.pool)
+        return pool
 
-    def failed(self) -> None:
-        if len(self.connection.alt) > 1 and self.connection.transport_cls != "sentinel":
-            self.connection.maybe_switch_next()
-            self.__dict__.pop("channel", None)
+    def max_connections(self) -> int | None:
+        return self.connection.transport_options.get("max_connections")  # type: ignore[no-any-return]
 
-    def stock_list(self, queue: str, priority: int) -> str:
-        return self._keys.global_prefix + _private.stock_list(self.channel, queue, priority)
+    def alternatives(self) -> int:
+        # Sentinel's list names the sentinels, which redis-py asks one after another by itself.
+        is_sentinel = self.connection.transport_cls == "sentinel"
+        return 0 if is_sentinel else max(0, len(self.connection.alt) - 1)
+
+    def move_on(self, failed_pool: Any) -> None:
+        with self._lock.get():
+            if self.alternatives() and failed_pool in self._pools.values():
+                self.connection.maybe_switch_next()
+                self._pools = {}
+
+    def stock_list(self, queue: str, step: int) -> str:
+        return f"{self._keys.global_prefix}{self.channel.stock_list(queue, step)}"
 
     def stock_lists(self, queue: str) -> list[str]:
         return [self.stock_list(queue, step) for step in self.channel.priority_steps]

@@ -13,8 +13,8 @@ from tests.support.virtual import scaled
 pytestmark = pytest.mark.short
 
 
-def accepted_of(world, tries, *task, **terms):
-    return sum(world.send(*task, **terms) is None for _ in range(tries))
+def accepted_of(world, tries, *task, **fields):
+    return sum(world.send(*task, **fields) is None for _ in range(tries))
 
 
 def test_the_tenants_bound_is_exact_under_racing_producers(world):
@@ -95,28 +95,28 @@ def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
 
 
 def test_a_staged_group_is_out_of_sight_and_expires_if_its_producer_dies(world):
-    batch = Batch(world.broker, whole=True)
+    batch = Batch(whole=True)
     for _ in range(250):
-        batch.add([world.new_task()])
+        batch.add(world.broker, [world.new_task()])
     assert world.redis.keys("*batch*")
     assert world.start() == []
     world.assert_clean()
 
 
 def test_a_group_that_redis_lost_part_of_is_not_accepted(world):
-    batch = Batch(world.broker, whole=True)
+    batch = Batch(whole=True)
     for _ in range(150):
-        batch.add([world.new_task()])
+        batch.add(world.broker, [world.new_task()])
     world.redis.delete(*world.redis.keys("*batch*"))
     with pytest.raises(redis.ResponseError, match="none of it was accepted"):
-        batch.commit()
+        batch.commit(world.broker)
     world.assert_clean()
 
 
 def test_many_tasks_added_at_once_are_staged_in_parts(world):
-    batch, size = Batch(world.broker, whole=True), scaled(9000, 300)
-    batch.add(world.new_task() for _ in range(size))
-    assert batch.commit() is None
+    batch, size = Batch(whole=True), scaled(9000, 300)
+    batch.add(world.broker, [world.new_task() for _ in range(size)])
+    assert batch.commit(world.broker) is None
     assert world.queue()["queued"] == size
 
 
@@ -136,12 +136,12 @@ def lose_reply_of(world, monkeypatch, script):
 @pytest.mark.parametrize(("size", "script"), [(1, "enqueue"), (250, "enqueue"), (250, "stage")])
 def test_a_repeat_after_a_lost_reply_enqueues_and_charges_once(world, monkeypatch, size, script):
     world.configure(defaults={"quota": f"{size + 1}/day"})
-    batch = Batch(world.broker, whole=True)
-    batch.add(world.new_task() for _ in range(size))
+    batch = Batch(whole=True)
+    batch.add(world.broker, [world.new_task() for _ in range(size)])
     lose_reply_of(world, monkeypatch, script)
     with pytest.raises(redis.ConnectionError):
-        batch.commit()
-    assert batch.commit() is None
+        batch.commit(world.broker)
+    assert batch.commit(world.broker) is None
     assert world.queue()["queued"] == size
     assert accepted_of(world, 2) == 1
 

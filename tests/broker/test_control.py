@@ -192,6 +192,6 @@ def test_python_and_lua_merge_the_layers_alike(world):
             top = TenantPolicy(**layer("free", "pro", "removed"))
             admin.reset_override(world.broker, name)
             admin.set_override(world.broker, name, top)
-            digest = world.broker._current_rules().digest
+            digest = world.broker.current_rules().digest
             merged = json.loads(world.redis.eval(probe, 1, world.key("meta"), "", digest, name))
             assert merged == layer_to_json(world.policy._tenant(name, top))

@@ -43,12 +43,12 @@ def test_the_hot_path_runs_few_commands(world, most_commands):
 
 def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
     world.configure(acks_late=True)
-    for terms in ({"by": 50}, {"eta": 10}, {"eta": 9999}):
+    for fields in ({"by": 50}, {"eta": 10}, {"eta": 9999}):
         for first in range(0, 800, 100):
             world.publish(
-                [world.new_task(f"t{first + n}", **terms) for n in range(100)], whole=True
+                [world.new_task(f"t{first + n}", **fields) for n in range(100)], whole=True
             )
-        world.fill(800, "big", **terms)
+        world.fill(800, "big", **fields)
     world.t = 10
     world.renew(*world.start(500))
     world.pass_time(45)

@@ -33,7 +33,7 @@ def test_a_heartbeat_renews_only_the_leases_that_it_names(world):
 
 def test_a_late_finish_releases_nothing(world):
     world.configure(True, lease=2, defaults={"max_running": 1}, resources={"r": {"limit": 1}})
-    world.fill(2, gate="r")
+    world.fill(2, resources="r")
     (frozen,) = world.start()
     world.pass_time(2.5)
     (second,) = world.start()

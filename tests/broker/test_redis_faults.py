@@ -34,7 +34,7 @@ def test_flushed_scripts_are_loaded_again(world):
 def test_a_full_redis_refuses_new_work_and_still_drains(server):
     world = World(server.url)
     world.configure(True, defaults={"rate": "1000/s"}, resources={"r": {"limit": 2}})
-    world.fill(20, gate="r")
+    world.fill(20, resources="r")
     world.fill(5, by=1)
     world.send(eta=1)
     world.redis.config_set("maxmemory", 1)
@@ -68,7 +68,7 @@ def load_every_kind_of_key(world):
     world.finish(*world.start(), outcome="undecodable")
     for tenant in ("a", "slow"):
         world.fill(3, tenant, by=1000)
-    world.fill(3, "gated", gate="r")
+    world.fill(3, "gated", resources="r")
     world.send("later", eta=5)
     world.send("expiring", by=0.5, eta=0.2)
     items = [world.new_task("fan", item=runs.item_of("run", n)) for n in range(3)]
@@ -117,7 +117,7 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
         world.finish(*running)
     ran = list(running) if worker_lives else []
     for tenant in ("a", "slow", "gated", "new"):
-        assert world.send(tenant, id=f"new-{tenant}", gate="r" * (tenant == "gated")) is None
+        assert world.send(tenant, id=f"new-{tenant}", resources="r" * (tenant == "gated")) is None
     for _ in range(10):
         world.pass_time(2)
         ran += world.drain()

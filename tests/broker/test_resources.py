@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from fairqueue._broker import limits
-from fairqueue._broker.names import gate_of
+from fairqueue._broker.names import resource_set
 from fairqueue._broker.rules import TaskFacts
 from tests.support.virtual import Pool, play, scaled
 
@@ -23,10 +23,10 @@ def state(world):
 def test_the_limit_spans_queues_and_blocks_no_other_work(world):
     world.configure(resources={"llm": {"limit": 3}})
     for queue in "qr":
-        world.fill(5, gate="llm", queue=queue)
+        world.fill(5, resources="llm", queue=queue)
     world.fill(2)
     started = world.start(12, "q r")
-    assert Counter(task.stored.gate for task in started) == {"llm": 3, "": 2}
+    assert Counter(task.stored.resources for task in started) == {"llm": 3, "": 2}
     assert world.fetched.again_in_s is None
     world.finish(*started)
     assert len(world.drain("q r")) == 7
@@ -36,7 +36,7 @@ def test_the_limit_spans_queues_and_blocks_no_other_work(world):
 @short
 def test_a_rate_spaces_the_starts_evenly(world):
     world.configure(resources={"llm": {"rate": "120/min"}})
-    world.fill(30, "a", 0.01, gate="llm")
+    world.fill(30, "a", 0.01, resources="llm")
     pool = Pool(world, 4)
     play(world, pool, 5.2)
     assert [task.at for task in pool.starts] == pytest.approx([n / 2 for n in range(11)], abs=0.02)
@@ -45,7 +45,7 @@ def test_a_rate_spaces_the_starts_evenly(world):
 def test_a_fleet_rate_limit_and_a_resource_both_hold(world):
     world.configure(resources={"llm": {"limit": 1}})
     world.broker.facts = TaskFacts(starts_per_second=(("task", 1),))
-    world.fill(5, gate=gate_of("llm", "task"))
+    world.fill(5, resources=resource_set("llm", "task"))
     (first,) = world.start(3)
     world.t = 2
     assert world.start(3) == []
@@ -61,12 +61,12 @@ def test_tenants_share_a_scarce_resource_by_weight(world, resource, busy_elsewhe
     seconds = scaled(30, 8)
     draw, tasks = random.Random(1), []
     for _ in range(5 * seconds):
-        tasks += [world.new_task(tenant, 0.5, gate="llm") for tenant in ("light", "heavy")]
+        tasks += [world.new_task(tenant, 0.5, resources="llm") for tenant in ("light", "heavy")]
         tasks += [world.new_task(t, draw.uniform(0.2, 0.5)) for t in busy_elsewhere.split() * 3]
     world.publish(tasks, whole=True)
     pool = Pool(world, 6)
     play(world, pool, seconds)
-    served = Counter(task.tenant for task in pool.starts if task.stored.gate)
+    served = Counter(task.tenant for task in pool.starts if task.stored.resources)
     assert served["heavy"] / served.total() == pytest.approx(0.75, abs=scaled(0.04, 0.08))
     assert served.total() >= 4 * seconds * scaled(0.85, 0.7)
 
@@ -74,8 +74,8 @@ def test_tenants_share_a_scarce_resource_by_weight(world, resource, busy_elsewhe
 @short
 def test_a_freed_slot_rotates_among_queues(world):
     world.configure(resources={"llm": {"limit": 1}})
-    world.fill(40, "a", 0.5, gate="llm")
-    world.fill(40, "a", 0.5, gate="llm", queue="patient")
+    world.fill(40, "a", 0.5, resources="llm")
+    world.fill(40, "a", 0.5, resources="llm", queue="patient")
     urgent, patient = Pool(world, 4), Pool(world, 1, "patient")
     play(world, [urgent, patient], 9.9)
     assert len(urgent.starts) + len(patient.starts) == 20
@@ -85,7 +85,7 @@ def test_a_freed_slot_rotates_among_queues(world):
 @short
 def test_tasks_and_callers_take_turns(world):
     world.configure(resources={"llm": {"limit": 1}})
-    world.fill(5, gate="llm")
+    world.fill(5, resources="llm")
     (task,) = world.start(2)
     for n in range(3):
         assert limits.enter(world.broker, "llm", f"p.{n}")[0] == "wait"
@@ -102,8 +102,8 @@ def test_tasks_and_callers_take_turns(world):
 
 def test_an_offer_to_a_queue_with_no_worker_lapses(world):
     world.configure(resources={"llm": {"limit": 1}})
-    world.fill(2, gate="llm")
-    world.send(gate="llm", queue="abandoned")
+    world.fill(2, resources="llm")
+    world.send(resources="llm", queue="abandoned")
     (task,) = world.start()
     world.start(1, "abandoned")
     world.finish(task)
@@ -114,8 +114,8 @@ def test_an_offer_to_a_queue_with_no_worker_lapses(world):
 
 def test_a_queue_whose_work_has_gone_gives_up_its_offer(world):
     world.configure(resources={"llm": {"limit": 1}})
-    world.fill(2, gate="llm")
-    world.send(gate="llm", queue="r", by=1)
+    world.fill(2, resources="llm")
+    world.send(resources="llm", queue="r", by=1)
     (task,) = world.start()
     world.start(1, "r")
     world.pass_time(2, queues="r")
@@ -129,7 +129,7 @@ def test_a_dead_caller_loses_its_slot_within_a_lease(world):
     world.configure(lease=4, resources={"llm": {"limit": 1}})
     world.pass_time(5)
     assert limits.enter(world.broker, "llm", "dead.0") == ("in", 1)
-    world.send(gate="llm")
+    world.send(resources="llm")
     world.pass_time(3.9)
     assert world.start() == []
     world.pass_time(0.2)
@@ -166,7 +166,7 @@ def call(world, outcome, detail=""):
 @short
 def test_pushback_halves_the_rate_and_successes_raise_it(world):
     world.configure(resources={"llm": {"rate": "40/s"}})
-    world.fill(9, gate="llm")
+    world.fill(9, resources="llm")
     rates = []
     for outcome in ("pushback", "succeeded", "succeeded", "pushback"):
         call(world, outcome, 0)
@@ -176,7 +176,7 @@ def test_pushback_halves_the_rate_and_successes_raise_it(world):
 
 def test_pushback_pauses_the_fleet_once_and_keeps_the_order(world):
     world.configure(resources={"llm": {"rate": "1000/s", "limit": 3}})
-    world.fill(4, gate="llm")
+    world.fill(4, resources="llm")
     started = []
     for world.t in (0, 0.01, 0.02):
         started += world.start()
@@ -200,7 +200,7 @@ def test_pushback_with_no_resource_delays_only_that_task(world):
 @short
 def test_the_breaker_opens_probes_and_lets_traffic_back_in_steps(world):
     world.configure(resources={"llm": {"limit": 8, "breaker": {"min_calls": 4, "cooldown": 5}}})
-    world.fill(40, gate="llm")
+    world.fill(40, resources="llm")
     for outcome in ("succeeded", "succeeded", "failed", "timed_out"):
         call(world, outcome)
     assert (world.start(8), world.fetched.again_in_s) == ([], 5)
@@ -221,7 +221,7 @@ def test_the_breaker_opens_probes_and_lets_traffic_back_in_steps(world):
 )
 def test_the_breaker_stays_closed(world, min_calls, outcomes, gap_s):
     world.configure(resources={"llm": {"breaker": {"min_calls": min_calls}}})
-    world.fill(len(outcomes) + 2, gate="llm")
+    world.fill(len(outcomes) + 2, resources="llm")
     for letter in outcomes:
         world.t += gap_s
         call(world, {"s": "succeeded", "f": "failed", "i": "ignored"}[letter])

@@ -24,9 +24,9 @@ def test_a_countdown_waits_in_redis_and_ages_from_its_due_time(world):
 
 def test_a_producers_wrong_clock_moves_neither_countdown_nor_deadline(world, monkeypatch):
     monkeypatch.setattr(Broker, "now", lambda self: EPOCH - 500)
-    batch = Batch(world.broker)
-    batch.add([world.new_task(eta=-490, by=-480)])
-    batch.commit()
+    batch = Batch()
+    batch.add(world.broker, [world.new_task(eta=-490, by=-480)])
+    batch.commit(world.broker)
     world.t = 10
     (task,) = world.start()
     assert (task.stored.due_ms, task.stored.deadline_ms) == (

@@ -2,7 +2,6 @@
 
 import enum
 import functools
-import random
 import threading
 import uuid
 from concurrent.futures import ThreadPoolExecutor
@@ -10,15 +9,10 @@ from datetime import datetime
 
 import pytest
 from celery import Celery, Task, chord, group, shared_task, signals
-from celery.utils.saferepr import saferepr
 from kombu import Connection
 
 from fairqueue import CostTooHigh, FairQueue, PolicyError, QueueFull, RateLimited
-from fairqueue._broker import leasing
 from fairqueue._broker.publishing import MAX_MESSAGE_BYTES
-from fairqueue._celery.plain import ShortCut, plain_repr
-from fairqueue._transport import envelope
-from fairqueue._transport.tickets import decode_body
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.short
@@ -182,20 +176,6 @@ def test_a_message_past_the_size_limit_is_refused(fleet):
     assert (refused.value.http_status, refused.value.retry_after) == (413, None)
 
 
-def test_the_quick_repr_of_arguments_is_celerys_own():
-    choose = random.Random(1).choice
-    values = [0, -1, 2.5, 1e30, True, None, "", "é", "it's", 'a"', "a\nb", "x" * 150, b"b", [1], {}]
-    quick = 0
-    for _ in range(2000):
-        items = [choose(values) for _ in range(choose([0, 1, 2, 3, 9]))]
-        arguments = choose([tuple(items), items, {f"k{n}": item for n, item in enumerate(items)}])
-        most = choose([20, 1024])
-        if text := plain_repr(arguments, most):
-            quick += 1
-            assert text == saferepr(arguments, most)
-    assert quick > 500
-
-
 def test_a_task_sent_on_another_connection_goes_there(fleet):
     tasks = fleet.setup()
     with Connection(fleet.url.replace("/0", "/1")) as other, fleet.app.connection() as own:
@@ -215,36 +195,11 @@ def test_a_patch_of_the_app_class_still_sees_each_task(fleet, monkeypatch):
 @pytest.mark.real_redis
 def test_many_threads_share_broker_pool_limit_connections(fleet):
     tasks = fleet.setup(backend=False, broker_pool_limit=2)
+    tasks.work.delay("acme")
     with ThreadPoolExecutor(20) as pool:
         list(pool.map(tasks.work.delay, ["acme"] * 400))
-    assert fleet.redis.info()["connected_clients"] <= 2 + 1
-
-
-@pytest.mark.parametrize(
-    "conf",
-    [{}, {"task_compression": "gzip", "task_ignore_result": True, "task_default_priority": 4},
-     {"task_routes": {"work": {"queue": "celery", "priority": 7}}, "task_serializer": "msgpack"}],
-)  # fmt: skip
-def test_the_short_cut_sends_what_celerys_send_task_does(fleet, monkeypatch, conf):
-    tasks, taken, messages, short_cut = fleet.setup(**conf), [], [], ShortCut.send
-
-    def noting(*arguments):
-        taken.append(short_cut(*arguments))
-        return taken[-1]
-
-    for send in (noting, lambda *arguments: None):
-        monkeypatch.setattr(ShortCut, "send", send)
-        tasks.work.apply_async(("acme",), {"seconds": [1]}, task_id="a")
-        tasks.work.apply_async(("acme",), task_id="b", queue="celery", priority=9)
-        group([tasks.work.s("acme").set(task_id="c")]).apply_async(task_id="g")
-        fetched = leasing.fetch(fleet.fq._broker, "w", len(messages) * 3, 3, ["celery"]).tasks
-        messages.append([envelope.unpack(stored) for stored in fetched])
-    assert [result.id for result in taken] == ["a", "b", "c"]
-    for message in messages[0] + messages[1]:
-        # gzip may hold the time, and Celery passes on options that were not given, as None.
-        message["body"] = decode_body(message, ["application/json", "application/x-msgpack"])
-        message["properties"] = {k: v for k, v in message["properties"].items() if v is not None}
-    assert messages[0] == messages[1]
+    # As on stock, each of kombu's connections keeps one socket for itself and sends on another.
+    assert fleet.redis.info()["connected_clients"] <= 2 * 2 + 1
 
 
 def test_a_task_classs_own_members_are_not_keywords(fleet):
@@ -264,9 +219,10 @@ def test_a_task_classs_own_members_are_not_keywords(fleet):
 
 def test_groups_and_routed_tasks_in_many_threads_do_not_deadlock(fleet):
     tasks = fleet.setup(backend=False, broker_pool_limit=1)
+    tasks.echo.delay()
     routed = tasks.echo.s().set(exchange="celery", routing_key="celery")
     sends = [routed, group(routed.clone(), routed.clone())] * 40
     threads = [threading.Thread(target=send.clone().delay, daemon=True) for send in sends]
     for thread in threads:
         thread.start()
-    wait_for(lambda: fleet.queue().queued == 120)
+    wait_for(lambda: fleet.queue().queued == 121)

@@ -118,9 +118,9 @@ def test_dead_tasks_are_listed_shown_retried_and_dropped(desk):
 
 
 def bury(desk, payload):
-    batch = Batch(desk.broker)
-    batch.add([NewTask("celery", "acme", "id", "name", payload)])
-    assert batch.commit() is None
+    batch = Batch()
+    batch.add(desk.broker, [NewTask("celery", "acme", "id", "name", payload)])
+    assert batch.commit(desk.broker) is None
     desk.start()
     desk.finish("undecodable")
 
@@ -142,6 +142,6 @@ def test_dead_show_unpickles_only_what_the_app_accepts(desk, tmp_path, monkeypat
     desk.setup(accept_content=accept)
     kind = {"content-type": "application/x-python-serialize", "content-encoding": "binary"}
     message = {"body": pickle.dumps(([Marker()], {}, {})), "headers": {}, "properties": {}, **kind}
-    bury(desk, envelope.pack(message, "id", "name", "celery"))
+    bury(desk, envelope.pack(message, NewTask("celery", "acme", "id", "name")))
     shown = desk.json("dead", "show", "id")
     assert (tmp_path / "unpickled").exists() == ("args" in shown) == (accept == ["pickle"])

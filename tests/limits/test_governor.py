@@ -11,7 +11,7 @@ from tests.support.waiting import wait_for
 def wave(world, latency_of, outcome="succeeded"):
     """Runs as many tasks as the limit lets in, and returns how many that was."""
     if world.queue()["queued"] < 64:
-        world.fill(100, gate="llm")
+        world.fill(100, resources="llm")
     started = world.start(64)
     world.t += latency_of(len(started))
     world.finish(*started, outcome=outcome)
@@ -38,7 +38,7 @@ def test_a_drop_cuts_the_limit_and_the_tasks_own_error_does_not(world, outcome, 
 @pytest.mark.short
 def test_a_slow_call_counts_while_it_still_runs_and_only_once(world):
     world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20, "slow": 2}})
-    world.send(gate="llm")
+    world.send(resources="llm")
     (task,) = world.start()
     world.t = 2.1
     govern(world.broker, "llm")

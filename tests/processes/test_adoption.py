@@ -33,7 +33,7 @@ def test_a_rollout_runs_old_and_new_work_once(fleet):
     fleet.release("producer")
     assert producer.popen.wait(60) == 0
     assert_each_ran_once(fleet, ids + producer.log.split())
-    assert {row["terms"]["tenant"] for row in fleet.starts(worker=fair_worker.name)} == {
+    assert {row["metadata"]["tenant"] for row in fleet.starts(worker=fair_worker.name)} == {
         "old",
         "new",
     }
@@ -49,7 +49,7 @@ def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
     fleet.setup()
     fleet.worker(slots=1)
     assert [row["args"] for row in fleet.starts(3, task="echo")] == ["['a']", "['b']", "['c']"]
-    assert {row["terms"]["tenant"] for row in fleet.starts(4)} == {"acme", "default"}
+    assert {row["metadata"]["tenant"] for row in fleet.starts(4)} == {"acme", "default"}
     assert fleet.queue().scheduled == 1
     assert not fleet.redis.exists("celery")
 
@@ -82,6 +82,6 @@ def test_one_worker_serves_a_fair_queue_and_a_stock_one(fleet):
     assert fleet.redis.llen("old") == 201
     fleet.worker("-Q", "celery,old", slots=2)
     assert chained.get(30) == "acme"
-    assert fleet.starts(task="echo")[0]["terms"]["tenant"] == "acme"
+    assert fleet.starts(task="echo")[0]["metadata"]["tenant"] == "acme"
     assert fleet.redis.llen("old") > 0
     assert "old" not in fleet.fq.stats().queues

@@ -12,10 +12,10 @@ from tests.support.waiting import wait_for
 pytestmark = pytest.mark.short
 
 
-def terms_of_all(fleet, key):
+def metadata_of_all(fleet, key):
     """The term of each task that has run since the last call, as (task, value)."""
     fleet.drained()
-    found = [(row["task"], row["terms"].get(key)) for row in fleet.starts()]
+    found = [(row["task"], row["metadata"].get(key)) for row in fleet.starts()]
     (fleet.folder / "record.jsonl").unlink()
     return found
 
@@ -47,10 +47,10 @@ def test_the_tenant_follows_every_kind_of_step(fleet, backend):
     flows["errback of a killed child"] = t.end_by.s("acme", "kill").on_error(t.errback.s()).delay
     for name, flow in flows.items():
         flow()
-        assert {tenant for _, tenant in terms_of_all(fleet, "tenant")} == {"acme"}, name
+        assert {tenant for _, tenant in metadata_of_all(fleet, "tenant")} == {"acme"}, name
     assert headers == {"trace": "abc"}
     (t.work.s("acme") | t.work.si("acme2") | t.echo.s()).delay()
-    assert [tenant for _, tenant in terms_of_all(fleet, "tenant")] == ["acme", "acme2", "acme2"]
+    assert [tenant for _, tenant in metadata_of_all(fleet, "tenant")] == ["acme", "acme2", "acme2"]
 
 
 def test_retries_and_links_inherit_a_deadline_and_the_rest_do_not(fleet):
@@ -59,7 +59,7 @@ def test_retries_and_links_inherit_a_deadline_and_the_rest_do_not(fleet):
 
     def deadlines(signature, **options):
         signature.apply_async(deadline="1h", **options)
-        found = terms_of_all(fleet, "deadline")
+        found = metadata_of_all(fleet, "deadline")
         return [deadline and deadline == found[0][1] for _, deadline in found]
 
     assert deadlines(t.end_by.s("a", "retry")) == [True, True]
@@ -69,7 +69,7 @@ def test_retries_and_links_inherit_a_deadline_and_the_rest_do_not(fleet):
     assert deadlines(chord([t.add.s(1, 1)], t.total.s())) == [True, None]
     assert deadlines(t.send.s("a", t.echo.s())) == [True, None]
     (t.echo.s().set(expires=60) | t.echo.s()).delay()
-    assert not any(deadline for _, deadline in terms_of_all(fleet, "deadline"))
+    assert not any(deadline for _, deadline in metadata_of_all(fleet, "deadline"))
     assert deadlines(t.echo.s().set(expires=60) | t.echo.s()) == [True, True]
     later = t.echo.s().set(deadline=timedelta(minutes=1))
     assert deadlines(t.echo.s() | later) == [True, False]
@@ -180,4 +180,4 @@ def test_every_serializer_compression_and_protocol(fleet):
             assert result.get(30) == "é\n\x00"
     old = fleet.setup(accept_content=formats, task_protocol=1)
     assert (old.work.s("acme").set(countdown=0.2) | old.echo.s()).delay().get(30) == "acme"
-    assert fleet.starts()[-1]["terms"]["tenant"] == "acme"
+    assert fleet.starts()[-1]["metadata"]["tenant"] == "acme"

@@ -126,7 +126,7 @@ def test_topics_and_broadcasts_reach_every_queue(fleet):
         ("acme", tasks.echo.s().set(queue="a", routing_key="news.us")), queue="all"
     )
     assert {row["worker"] for row in fleet.starts(2, task="send")} == {"x@test", "y@test"}
-    assert {row["terms"]["tenant"] for row in fleet.starts(2, task="echo")} == {"acme"}
+    assert {row["metadata"]["tenant"] for row in fleet.starts(2, task="echo")} == {"acme"}
 
 
 def test_beat_logs_a_refused_entry_and_goes_on(fleet):

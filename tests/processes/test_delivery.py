@@ -76,7 +76,7 @@ def test_a_killed_workers_tasks_run_again_only_with_acks_late(fleet):
     for result in early:
         with pytest.raises(Exception, match="no acks_late"):
             result.get(30)
-    assert {row["terms"]["tenant"] for row in fleet.starts(2, task="errback")} == {"acme"}
+    assert {row["metadata"]["tenant"] for row in fleet.starts(2, task="errback")} == {"acme"}
     assert fleet.drained().totals.finished["lapsed"] == len(fleet.starts(task="work")) == 2
 
 

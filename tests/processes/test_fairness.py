@@ -77,7 +77,7 @@ def test_charging_by_cost_ignores_run_time(fleet):
     group(tasks.work.s("dear").set(cost=3) for _ in range(60)).delay()
     flood(tasks, "cheap", 100, 0.02)
     fleet.worker(slots=1)
-    served = Counter(row["terms"]["tenant"] for row in fleet.starts(80)[:80])
+    served = Counter(row["metadata"]["tenant"] for row in fleet.starts(80)[:80])
     assert served == pytest.approx({"dear": 20, "cheap": 60}, abs=1)
 
 

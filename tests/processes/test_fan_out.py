@@ -19,7 +19,7 @@ def report_sent_to_then(fleet):
     fleet.starts(1, task="echo")
     fleet.drained()
     (call,) = fleet.starts(task="echo")
-    assert call["terms"]["tenant"] == "acme"
+    assert call["metadata"]["tenant"] == "acme"
     return ast.literal_eval(call["args"])[0]
 
 
@@ -89,7 +89,7 @@ def test_any_process_can_follow_and_cancel_a_run(fleet):
     fleet.worker(slots=1)
     inside = tasks.send.delay("acme", group(tasks.hold.s("", "go") for _ in range(5)), "fan_out")
     run = fleet.fq.fan_out_result(inside.get(30))
-    assert fleet.starts(1, task="hold")[0]["terms"]["tenant"] == "acme"
+    assert fleet.starts(1, task="hold")[0]["metadata"]["tenant"] == "acme"
     progress = run.progress()
     assert (progress.total, progress.running, progress.waiting, progress.done) == (5, 1, 4, False)
     with pytest.raises(exceptions.TimeoutError):

@@ -25,7 +25,7 @@ def share_of_a(fleet, since, starts=60):
         rows = [row for row in fleet.record("start") if row["at"] > since]
         return len(rows) >= starts and rows[:starts]
 
-    return sum(row["terms"]["tenant"] == "a" for row in wait_for(later, 60)) / starts
+    return sum(row["metadata"]["tenant"] == "a" for row in wait_for(later, 60)) / starts
 
 
 def replace(path, text):

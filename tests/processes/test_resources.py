@@ -14,7 +14,7 @@ import time
 from tests.support.tasks import note
 for n in range({count}):
     with fq.slot("llm", timeout=90):
-        note({folder!r}, "start", id=n, task="slot", terms={{}})
+        note({folder!r}, "start", id=n, task="slot", metadata={{}})
         time.sleep({seconds})
         note({folder!r}, "end", id=n)
 """
@@ -33,7 +33,7 @@ def test_patient_work_is_served_beside_an_urgent_flood(fleet, name):
     group(task.s("urgent", 0.1) for _ in range(1000)).apply_async(ignore_result=True)
     fleet.starts(8)
     assert group(task.s("patient", 0.1) for _ in range(5)).apply_async(queue="bulk").get(30)
-    order = [row["terms"]["tenant"] for row in fleet.starts()]
+    order = [row["metadata"]["tenant"] for row in fleet.starts()]
     places = [place for place, tenant in enumerate(order) if tenant == "patient"]
     # About half a second of urgent work between one patient task and the next.
     assert places[-1] - places[0] <= 4 * 20
@@ -72,7 +72,7 @@ def test_tenants_share_a_scarce_resource_by_weight(fleet):
     tasks = fleet.setup({"resources": {"llm": {"limit": 2}}, "tenants": {"big": {"weight": 3}}})
     group(tasks.ask.s(tenant, 0.1) for _ in range(100) for tenant in ("big", "small")).delay()
     fleet.worker()
-    served = Counter(row["terms"]["tenant"] for row in fleet.starts(80)[:80])
+    served = Counter(row["metadata"]["tenant"] for row in fleet.starts(80)[:80])
     assert served == pytest.approx({"big": 60, "small": 20}, abs=5)
 
 

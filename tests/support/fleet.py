@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 
 import redis
+from kombu import pools
 
 from tests.support.tasks import build
 from tests.support.waiting import wait_for
@@ -74,6 +75,7 @@ class Fleet:
             if consumer := getattr(app.backend, "result_consumer", None):
                 consumer.cancel_for = lambda task_id: None
             app.close()
+        pools.reset()  # kombu keeps them for the whole process.
         gc.collect()
 
     def setup(self, policy=None, *, options=None, fair=True, backend=True, **conf):
@@ -152,7 +154,7 @@ class Fleet:
         """(start, end, tenant) of each run that reached its end."""
         ends = {(row["id"], row["pid"]): row["at"] for row in self.record("end")}
         return [
-            (row["at"], ends[row["id"], row["pid"]], row["terms"].get("tenant"))
+            (row["at"], ends[row["id"], row["pid"]], row["metadata"].get("tenant"))
             for row in self.record("start", **fields)
             if (row["id"], row["pid"]) in ends
         ]

@@ -29,10 +29,10 @@ def build(folder, settings):
     class Recorded(Task):
         def before_start(self, task_id, args, kwargs):
             request = self.request
-            terms = (request.properties or {}).get("fairqueue", {})
+            metadata = (request.properties or {}).get("fairqueue", {})
             again = bool((request.delivery_info or {}).get("redelivered"))
             where = {"id": task_id, "task": self.name, "worker": request.hostname}
-            note(folder, "start", **where, args=repr(args), terms=terms, again=again)
+            note(folder, "start", **where, args=repr(args), metadata=metadata, again=again)
 
         def __call__(self, *args, **kwargs):
             value = self.run(*args, **kwargs)

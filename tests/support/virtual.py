@@ -12,9 +12,9 @@ import redis
 from fairqueue import Policy
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import Client
+from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
-from fairqueue._broker.local import PoolServer, local_server
+from fairqueue._broker.local import local_server
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.rules import TaskFacts, ms
 from fairqueue._broker.tasks import NewTask, StoredTask
@@ -65,27 +65,29 @@ class World:
         self.policy = Policy(**policy)
         self.broker.facts = TaskFacts(acks_late)
 
-    def new_task(self, tenant="a", seconds=0, *, queue="q", id=None, eta=None, by=None, **terms):
+    def new_task(self, tenant="a", seconds=0, *, queue="q", id=None, eta=None, by=None, **fields):
         """A task that runs for `seconds`. `eta` and `by` (its deadline) are times, like `t`."""
-        terms.setdefault("payload", str(seconds).encode())
+        fields.setdefault("payload", str(seconds).encode())
         times = {"eta_ms": eta, "deadline_ms": by}
-        terms.update({name: ms(EPOCH + t) for name, t in times.items() if t is not None})
-        return NewTask(queue, tenant, id or f"t{next(self._ids)}", "task", **terms)
+        fields.update({name: ms(EPOCH + t) for name, t in times.items() if t is not None})
+        if place := fields.get("item"):
+            fields["item"] = {"place": place, "id": id, "timeout": None}
+        return NewTask(queue, tenant, id or f"t{next(self._ids)}", "task", **fields)
 
     def publish(self, new_tasks, **mode):
         """None if they are accepted, and else the verdict."""
-        batch = Batch(self.broker, **mode)
+        batch = Batch(**mode)
         for new_task in new_tasks:
-            batch.add([new_task])
-        if verdict := batch.commit():
-            batch.discard()
+            batch.add(self.broker, [new_task])
+        if verdict := batch.commit(self.broker):
+            batch.discard(self.broker)
         return verdict
 
-    def send(self, *task, started=False, **terms):
-        return self.publish([self.new_task(*task, **terms)], started=started)
+    def send(self, *task, started=False, **fields):
+        return self.publish([self.new_task(*task, **fields)], started=started)
 
-    def fill(self, count, *task, **terms):
-        new_tasks = (self.new_task(*task, **terms) for _ in range(count))
+    def fill(self, count, *task, **fields):
+        new_tasks = (self.new_task(*task, **fields) for _ in range(count))
         assert self.publish(new_tasks, whole=True) is None
 
     def fetch(self, free=1, queues="q", endings=(), **options):

@@ -5,7 +5,7 @@ from datetime import datetime, timezone
 import pytest
 from celery import Celery
 
-from fairqueue._broker.tasks import StoredTask
+from fairqueue._broker.tasks import NewTask, StoredTask
 from fairqueue._transport import envelope
 
 
@@ -28,7 +28,7 @@ def message_of(**options):
 
 
 def parcel_of(message, deadline_ms=0):
-    payload = envelope.pack(message, "id1", "job", "q")
+    payload = envelope.pack(message, NewTask("q", "acme", "id1", "job"))
     return StoredTask("q", "acme", 0, "", 1, deadline_ms, 2, 0, "-", "id1", "job", payload)
 
 

@@ -20,7 +20,7 @@ from fairqueue._celery import lineage
 from fairqueue._celery.fan_out.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
 from fairqueue._celery.publishing.canvas import make_serializable
 from fairqueue._celery.publishing.describing import deadline_ms
-from fairqueue._celery.publishing.transaction import Gathering
+from fairqueue._celery.publishing.transaction import Transaction
 from fairqueue._policy import units
 
 
@@ -53,11 +53,12 @@ def send_callback(app: Any, broker: Broker, run_id: str) -> None:
         kind, encoding, packed, tenant = json.loads(stored)
         accept = serialization.prepare_accept_content(app.conf.accept_content)
         then = app.signature(serialization.loads(base64.b64decode(packed), kind, encoding, accept))
-        report, tasks = Run(app, broker, run_id).get(0).model_dump(), Gathering(then_of=run_id)
+        report = Run(app, broker, run_id).get(0).model_dump()
+        transaction = Transaction(then_of=run_id)
         parent = lineage.Parent(None, None, {"tenant": tenant})
-        with lineage.noting(kind="body", parent=parent), tasks.collecting():
+        with lineage.noting(kind="body", parent=parent), transaction.collecting():
             then.apply_async((report,))
-        tasks.commit()
+        transaction.commit()
     runs.advance(broker, run_id, "sent")
 
 
@@ -89,6 +90,8 @@ def start_run(
 ) -> Run:
     if isinstance(width, bool) or not isinstance(width, int) or width < 1:
         raise ValueError(f"width is a whole number, 1 or more, not {width!r}")
+    if barrier not in (True, False, None):
+        raise ValueError(f"barrier is True or False, not {barrier!r}")
     timeout_s = None if timeout is None else units.parse_duration(timeout)
     if timeout_s == 0:
         raise ValueError("timeout must be above 0; pass None for no timeout")
@@ -102,9 +105,9 @@ def start_run(
     if app.conf.task_always_eager:
         return _run_in_place(signatures, callback, run_id)
 
-    run = RunOptions(run_id, width, barrier, stop_at_ms)
-    tasks = Gathering(run=run)
-    with tasks.collecting():
+    run = RunOptions(run_id, width, bool(barrier), stop_at_ms)
+    transaction = Transaction(run=run)
+    with transaction.collecting():
         for index, signature in enumerate(signatures):
             task_id = signature.options.get("task_id") or uuid()
             item = {"place": runs.item_of(run_id, index), "id": task_id, "timeout": timeout_s}
@@ -117,9 +120,9 @@ def start_run(
             )
             with lineage.noting(item=item):
                 signature.apply_async(**options)
-            if tasks.total != index + 1:
+            if transaction.total != index + 1:
                 raise ValueError(f"item {index} of the fan-out must be routed to exactly one queue")
     if callback is not None:
-        run.callback = _pack_callback(app, callback, tasks.first_tenant)
-    tasks.commit()
+        run.callback = _pack_callback(app, callback, transaction.first_tenant)
+    transaction.commit()
     return Run(app, broker, run_id)

@@ -1,20 +1,20 @@
-"""Hooks in Celery's canvas. They only leave notes, which apps without fairqueue never read."""
+"""Notes each task's part in a canvas as Celery sends it. Apps without fairqueue ignore this."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import functools
 from datetime import timedelta
 from typing import Any
 
-from celery import Task, canvas
+from celery import canvas
 from celery.utils.functional import maybe_list
 
-from fairqueue import _private
 from fairqueue._celery import lineage
 from fairqueue._celery.lineage import NO_RESULT, noting
-from fairqueue._celery.publishing.transaction import Gathering, gathering
-
-Method = Callable[..., Any]
+from fairqueue._celery.publishing.transaction import Transaction, current_transaction
+from fairqueue._hooks import canvas as canvas_hooks
+from fairqueue._hooks import results as result_hooks
+from fairqueue._hooks.hook import Method, Wrap
 
 
 def make_serializable(signatures: Any) -> None:
@@ -79,25 +79,25 @@ def _compound(apply_async: Method, *, whole: bool) -> Method:
                 signature = signature.clone()
                 del signature.options["deadline"]
         with noting(**notes):
-            if not whole or gathering.get():
+            if not whole or current_transaction.get():
                 return apply_async(signature, args, *rest, **options)
-            tasks = Gathering(whole=True)
-            with tasks.collecting():
+            transaction = Transaction(given.get("producer"), whole=True)
+            with transaction.collecting():
                 result = apply_async(signature, args, *rest, **options)
-            tasks.commit()
+            transaction.commit()
             return result
 
     return wrapper
 
 
-def _marking(kind: lineage.Kind) -> Callable[[Method], Method]:
+def _marking(kind: lineage.Kind) -> Wrap:
     """For a method whose first argument is the request that led to what it sends."""
 
     def wrap(method: Method) -> Method:
         def wrapper(backend: Any, request: Any, *rest: Any, **options: Any) -> Any:
-            terms, notes = lineage.terms_of(request), {"kind": kind, "result": NO_RESULT}
-            if terms:
-                notes["parent"] = lineage.Parent(request.id, None, terms)
+            metadata, notes = lineage.metadata_of(request), {"kind": kind, "result": NO_RESULT}
+            if metadata:
+                notes["parent"] = lineage.Parent(request.id, None, metadata)
             with noting(**notes):
                 return method(backend, request, *rest, **options)
 
@@ -115,14 +115,14 @@ def _replacing(replace: Method) -> Method:
 
 
 def hook_backend(backend: Any) -> None:
-    _private.replace_method(type(backend), "on_chord_part_return", _marking("body"))
+    result_hooks.wrap_chord_part_return(backend, _marking("body"))
 
 
 def hook_canvas() -> None:
-    replace_method = _private.replace_method
-    replace_method(canvas.Signature, "apply_async", _single)
-    replace_method(canvas.group, "apply_async", lambda method: _compound(method, whole=True))
-    replace_method(canvas.chord, "apply_async", lambda method: _compound(method, whole=True))
-    replace_method(_private.Chain, "apply_async", lambda method: _compound(method, whole=False))
-    replace_method(Task, "replace", _replacing)
-    _private.wrap_errbacks(_marking("errback"))
+    canvas_hooks.wrap_apply_async(
+        single=_single,
+        chain=functools.partial(_compound, whole=False),
+        group_or_chord=functools.partial(_compound, whole=True),
+    )
+    canvas_hooks.wrap_replace(_replacing)
+    result_hooks.wrap_errbacks(_marking("errback"))

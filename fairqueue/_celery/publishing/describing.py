@@ -4,16 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from fairqueue._broker.tasks import Item, NewTask
 from fairqueue._celery import lineage
+from fairqueue._celery.lineage import Kind, Parent
 from fairqueue._celery.options import TaskCatalogue, TaskOptions, parse_deadline
+from fairqueue._celery.publishing.call import Call
 from fairqueue._policy import units
-from fairqueue._transport.tickets import Ticket
 
-CALL_KEYWORDS = frozenset({"tenant", "cost", "deadline", "importance", "block"})
+
+def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTask, Kind]:
+    """The task, not yet routed or serialized, and why it is being sent."""
+    definition = call.options.get("task_type") or catalogue.find(call.name)
+    options, parent = catalogue.options(definition), lineage.find_parent()
+    kind, inherited = _kind(call, parent), parent.metadata if parent else {}
+
+    task = NewTask("", "", call.task_id, call.name, is_started=kind != "new")
+    task.resources = catalogue.resources(definition)
+    task.is_pinned = _is_pinned(kind, inherited) or lineage.origin.get().tenant is not None
+    task.tenant = _tenant(call, options, kind, inherited)
+    task.cost = _cost(call, options, kind, inherited)
+    task.importance = _importance(call, options)
+    task.deadline_ms = deadline_ms(_own_deadline(call, options, kind), now_s)
+    task.inherited_ms = _inherited_deadline_ms(call, kind, inherited)
+    task.item = _item(kind, parent)
+    return task, kind
 
 
 def deadline_ms(deadline: object, now_s: float) -> int:
@@ -24,68 +42,65 @@ def deadline_ms(deadline: object, now_s: float) -> int:
     return max(1, min(10**14 - 1, round((now_s + in_s) * 1000)))
 
 
-def _from_arguments(
-    ticket: Ticket, options: TaskOptions, call: Mapping[str, Any], args: Sequence[Any], kwargs: Any
-) -> None:
-    # Started work is never refused, not even for arguments that make a callable fail.
-    lenient = contextlib.suppress(Exception) if ticket.started else contextlib.nullcontext()
-    if not ticket.tenant:
-        with lenient:
-            is_result = bool(args) and args[0] is lineage.origin.get().result
-            ticket.tenant = options.tenant_of(args, kwargs, first_is_result=is_result) or ""
-    if call.get("cost") is None:
-        with lenient:
-            ticket.cost = options.cost_of(args, kwargs)
+def _kind(call: Call, parent: Parent | None) -> Kind:
+    kind = lineage.origin.get().kind
+    return "retry" if kind == "new" and parent and parent.task_id == call.task_id else kind
 
 
-def make_ticket(
-    catalogue: TaskCatalogue,
-    task: Any,
-    ticket: Ticket,
-    call: Mapping[str, Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-    now_s: float,
-) -> lineage.Kind:
-    """Fills in the ticket, and returns why the task is being sent."""
-    options, origin, parent = catalogue.options(task), lineage.origin.get(), lineage.find_parent()
-    kind, inherited = origin.kind, parent.terms if parent else {}
-    if kind == "new" and parent and parent.task_id == ticket.task_id:
-        kind = "retry"
-    ticket.started, ticket.gate = kind != "new", catalogue.gate(task)
+def _is_pinned(kind: Kind, inherited: Mapping[str, Any]) -> bool:
+    return kind != "new" and bool(inherited.get("pinned"))
 
-    is_pinned = ticket.started and inherited.get("pinned")
-    ticket.tenant = (
-        units.parse_tenant(call.get("tenant"))
-        or units.parse_tenant(origin.tenant)
-        or (inherited.get("tenant", "") if is_pinned or kind == "retry" else "")
+
+def _forgiving(kind: Kind) -> contextlib.AbstractContextManager[None]:
+    """Started work is never refused, not even for arguments that make a callable fail."""
+    return contextlib.nullcontext() if kind == "new" else contextlib.suppress(Exception)
+
+
+def _tenant(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> str:
+    origin = lineage.origin.get()
+    tenant = units.parse_tenant(call.tenant) or units.parse_tenant(origin.tenant)
+    if not tenant and (kind == "retry" or _is_pinned(kind, inherited)):
+        tenant = inherited.get("tenant")
+    if not tenant:
+        args = call.args or ()
+        with _forgiving(kind):
+            is_result = bool(args) and args[0] is origin.result
+            tenant = options.tenant_of(args, call.kwargs or {}, first_is_result=is_result)
+    return tenant or inherited.get("tenant") or units.DEFAULT_TENANT
+
+
+def _cost(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> float:
+    if call.cost is not None:
+        return units.parse_cost(call.cost)
+    if kind == "retry" and "cost" in inherited:
+        return float(inherited["cost"])
+    with _forgiving(kind):
+        return options.cost_of(call.args or (), call.kwargs or {})
+    return 1
+
+
+def _importance(call: Call, options: TaskOptions) -> int:
+    given = call.importance
+    return options.importance if given is None else units.parse_importance(given)
+
+
+def _own_deadline(call: Call, options: TaskOptions, kind: Kind) -> object:
+    if call.deadline is not None or kind == "retry" or call.name == lineage.CHORD_UNLOCK:
+        return call.deadline
+    of_canvas = lineage.origin.get().deadline
+    return options.deadline if of_canvas is None else of_canvas
+
+
+def _inherited_deadline_ms(call: Call, kind: Kind, inherited: Mapping[str, Any]) -> int:
+    """A retry keeps its deadline unless it is given a new one. Later steps cannot outlast it."""
+    inherits = kind in ("link", "replacement") or (kind == "retry" and call.deadline is None)
+    return inherited.get("deadline", 0) if inherits else 0
+
+
+def _item(kind: Kind, parent: Parent | None) -> Item | None:
+    """A fan-out's item goes on through its retries, and through every step of what replaces it."""
+    item: Item | None = parent.metadata.get("item") if parent else None
+    is_step = kind in ("link", "body") and parent and item and parent.task_id != item["id"]
+    return lineage.origin.get().item or (
+        item if is_step or kind in ("retry", "replacement") else None
     )
-    _from_arguments(ticket, options, call, args, kwargs)
-    ticket.tenant = ticket.tenant or inherited.get("tenant") or units.DEFAULT_TENANT
-    if call.get("cost") is not None:
-        ticket.cost = units.parse_cost(call["cost"])
-    elif kind == "retry":
-        ticket.cost = inherited.get("cost", ticket.cost)
-    importance = call.get("importance")
-    ticket.importance = (
-        options.importance if importance is None else units.parse_importance(importance)
-    )
-
-    deadline = call.get("deadline")
-    if deadline is None or kind != "retry":
-        if kind in ("retry", "link", "replacement"):
-            ticket.inherited_ms = inherited.get("deadline", 0)
-        if deadline is None and kind != "retry" and ticket.name != lineage.CHORD_UNLOCK:
-            deadline = options.deadline if origin.deadline is None else origin.deadline
-    ticket.deadline_ms = deadline_ms(deadline, now_s)
-
-    if is_pinned or origin.tenant is not None:
-        ticket.carried["pinned"] = True
-    item = origin.item
-    if "item" in inherited and parent:
-        # An item goes on through its retries, and through every step of what replaces it.
-        is_step = kind in ("link", "body") and parent.task_id != inherited["item"]["id"]
-        item = item or (inherited["item"] if is_step or kind in ("retry", "replacement") else None)
-    if item:
-        ticket.carried["item"] = item
-    return kind

@@ -1,123 +1,125 @@
-"""Takes over `app.send_task`, through which every task of the app is published."""
+"""Takes over `app.send_task`, through which every task of the app is published.
+
+The steps are `read_call`, `describe`, Celery's own `send_task` with its router and signals,
+kombu's own producer with its pool and retries, and `OutgoingTask.send` in the channel.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
 from typing import Any
 
-from celery.app.control import Control
-from celery.utils.functional import maybe_list
 from celery.utils.time import maybe_iso8601
 from kombu.exceptions import OperationalError
-from kombu.utils.uuid import uuid
 
-from fairqueue import _private
-from fairqueue._broker import admin
+from fairqueue._broker.refusals import RecentRefusals
+from fairqueue._broker.tasks import NewTask
+from fairqueue._celery import tracing
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.plain import ShortCut, plain_repr
 from fairqueue._celery.publishing import canvas, results
-from fairqueue._celery.publishing.describing import CALL_KEYWORDS, make_ticket
-from fairqueue._celery.publishing.producer import FairProducer
-from fairqueue._celery.publishing.transaction import Gathering, gathering
+from fairqueue._celery.publishing.call import Call, read_call
+from fairqueue._celery.publishing.describing import describe
+from fairqueue._celery.publishing.producer import TaskProducer
+from fairqueue._celery.publishing.transaction import Transaction, current_transaction
 from fairqueue._errors import Refused
-from fairqueue._policy import units
-from fairqueue._transport.envelope import TERMS
-from fairqueue._transport.outbox import Outbox
-from fairqueue._transport.tickets import Ticket
+from fairqueue._hooks import app as app_hooks
+from fairqueue._transport import envelope
+from fairqueue._transport.connections import Connections
+from fairqueue._transport.outgoing import OutgoingTask
 
 # On a request: a retry to publish once the try before it has stored its state.
 HELD_RETRY = "fairqueue_held_retry"
 _LINKED = ("chain", "chord", "link", "link_error")
 
 
-class Sender:
-    def __init__(self, outbox: Outbox, catalogue: TaskCatalogue) -> None:
-        self.outbox, self._catalogue = outbox, catalogue
-        self._app = outbox.app
-        self._short_cut = ShortCut(self._app)
-        self._replaced = vars(self._app).get("send_task")
+class Publisher:
+    def __init__(self, connections: Connections, catalogue: TaskCatalogue) -> None:
+        self.refusals = RecentRefusals(connections.broker)
+        self._app, self._connections, self._catalogue = connections.app, connections, catalogue
         self._positional = list(inspect.signature(self._app.send_task).parameters)[3:]
+        self._celerys_send_task = app_hooks.replace_send_task(self._app, self.send_task)
+        canvas.hook_canvas()
+        results.hook_results()
 
-    @property
-    def _send_stock(self) -> Any:
-        # Tracing libraries patch the class, maybe later.
-        return self._replaced or type(self._app).send_task.__get__(self._app)
-
-    def __call__(
+    def send_task(
         self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
     ) -> Any:
         if rest:
             options.update(zip(self._positional, rest, strict=False))
-        # A stamp may have one of these names, and is then no business of ours.
-        ours = CALL_KEYWORDS.intersection(options).difference(options.get("stamped_headers") or ())
-        call = {keyword: options.pop(keyword) for keyword in ours}
-        options["task_id"] = options.get("task_id") or uuid()
-        ticket = Ticket(str(options["task_id"]), name, "")
-        task = options.get("task_type") or self._catalogue.find(name)
-        now_s = self.outbox.broker.now()
-        kind = make_ticket(self._catalogue, task, ticket, call, args or (), kwargs or {}, now_s)
+        call, now_s = read_call(name, args, kwargs, options), self._connections.broker.now()
+        task, kind = describe(self._catalogue, call, now_s)
         for key in _LINKED:
             if options.get(key):
                 canvas.make_serializable(options[key])
 
-        block_s = units.parse_duration(call["block"]) if call.get("block") is not None else 0
-        request = next(_private.running_requests(), (None, None))[1] if kind == "retry" else None
-        is_held = request is not None and _is_doomed(ticket, options, now_s)
-        tasks = gathering.get()
-        if tasks or not (is_held or block_s):
-            return self._send(ticket, args, kwargs, options, tasks, block_s)
-        tasks = Gathering()
-        with tasks.collecting():
-            result = self._send(ticket, args, kwargs, options, tasks, block_s)
-        if is_held:
-            # It expires at once, and the RETRY state that is stored next would hide that.
-            setattr(request, HELD_RETRY, tasks)
-        else:
-            tasks.commit()
+        producer = self._given_producer(options)
+        if producer is not None and not self._connections.owns(producer.connection):
+            options[envelope.METADATA] = envelope.stock_metadata(task)
+            return self._celerys_send_task()(name, args, kwargs, producer=producer, **options)
+        if transaction := current_transaction.get():
+            return self._send(call, task, producer, transaction)
+        if kind == "retry" and _expires_unstarted(task, options, now_s):
+            return self._hold_retry(call, task, producer)
+        if call.block_s:
+            return self._send_when_there_is_room(call, task, producer)
+        return self._send(call, task, producer, None)
+
+    def _given_producer(self, options: dict[str, Any]) -> Any:
+        producer, publisher = options.pop("producer", None), options.pop("publisher", None)
+        if connection := options.pop("connection", None):
+            return self._app.amqp.Producer(connection, auto_declare=False)
+        return producer or publisher
+
+    def _hold_retry(self, call: Call, task: NewTask, producer: Any) -> Any:
+        """It would be reported as expired at once, and then Celery would store RETRY over that."""
+        running = next(app_hooks.running_requests(), None)
+        if running is None:
+            return self._send(call, task, producer, None)
+        transaction = Transaction()
+        with transaction.collecting():
+            result = self._send(call, task, producer, transaction)
+        setattr(running[1], HELD_RETRY, transaction)
         return result
 
-    def _send(
-        self,
-        ticket: Ticket,
-        args: Any,
-        kwargs: Any,
-        options: dict[str, Any],
-        tasks: Gathering | None,
-        block_s: float,
-    ) -> Any:
-        outbox, amqp = self.outbox, self._app.amqp
-        given = options.get("producer") or options.get("publisher")
-        if connection := options.pop("connection", None):
-            given = amqp.Producer(connection, auto_declare=False)
-        if given is not None and not outbox.owns(given.connection):
-            options.update({"producer": given, TERMS: ticket.stock_terms()})
-            return self._send_stock(ticket.name, args, kwargs, **options)
-        bundle = None
-        if tasks:
-            bundle, pending = tasks.part(outbox, ticket.started)
-            bundle.block_s = max(bundle.block_s, block_s)
-            pending.add(ticket.task_id, options)
-        producer = options["producer"] = FairProducer(outbox, ticket, bundle, given)
-        stock, token = self._send_stock, results.publishing.set(outbox)
+    def _send_when_there_is_room(self, call: Call, task: NewTask, producer: Any) -> Any:
+        transaction = Transaction(producer)
+        with transaction.collecting():
+            result = self._send(call, task, producer, transaction)
+        transaction.commit()
+        return result
+
+    def _send(self, call: Call, task: NewTask, given: Any, transaction: Transaction | None) -> Any:
+        withheld = None
+        if transaction:
+            part = transaction.part_for(self._connections, task.is_started)
+            part.block_s = max(part.block_s, call.block_s)
+            part.results.add(task.task_id, call.options)
+            withheld = part.withheld
+        outgoing = OutgoingTask(task, self.refusals, withheld)
+        with self._app.producer_or_acquire(given) as producer:
+            try:
+                return self._through_celery(call, outgoing, producer)
+            except Refused as error:
+                # The pool would close the connection if the error passed through it.
+                refusal = error
+        raise refusal
+
+    def _through_celery(self, call: Call, outgoing: OutgoingTask, pooled: Any) -> Any:
+        producer = TaskProducer(pooled, outgoing, self._app.amqp.queues)
         try:
-            result = self._short_cut.send(stock, ticket.name, args, kwargs, options)
-            if result is not None:
-                return result
-            if "argsrepr" not in options and "kwargsrepr" not in options:
-                options["argsrepr"] = plain_repr(args or (), amqp.argsrepr_maxsize)
-                options["kwargsrepr"] = plain_repr(kwargs or {}, amqp.kwargsrepr_maxsize)
-                producer.hints = "argsrepr", "kwargsrepr"
-            return stock(ticket.name, args, kwargs, **options)
-        except (Refused, OperationalError) as error:
-            results.unsubscribe(self._app.backend, ticket.task_id, error)
+            with results.failing_fast(self._connections, pooled):
+                return self._celerys_send_task()(
+                    call.name, call.args, call.kwargs, producer=producer, **call.options
+                )
+        except BaseException as error:
+            if producer.unsent:
+                tracing.end_failed_publish(call.name, *producer.unsent, error)
+            if isinstance(error, Refused | OperationalError):
+                results.unsubscribe(self._app.backend, call.task_id, error)
             raise
-        finally:
-            results.publishing.reset(token)
-            producer.close()
 
 
-def _is_doomed(ticket: Ticket, options: dict[str, Any], now_s: float) -> bool:
+def _expires_unstarted(task: NewTask, options: dict[str, Any], now_s: float) -> bool:
     def moment(value: Any) -> float:
         is_relative = isinstance(value, int | float)
         return float(now_s + value if is_relative else maybe_iso8601(value).timestamp())
@@ -125,27 +127,4 @@ def _is_doomed(ticket: Ticket, options: dict[str, Any], now_s: float) -> bool:
     due_s = moment(options.get("eta") or options.get("countdown") or 0) + 0.1
     expires = options.get("expires")
     is_expired = expires is not None and moment(expires) < due_s
-    return is_expired or 0 < ticket.earliest_deadline_ms < due_s * 1000
-
-
-def _storing(revoke: Callable[..., Any]) -> Callable[..., Any]:
-    """Workers keep revokes in memory only, and may all be down."""
-
-    def wrapper(
-        control: Any, task_id: Any, destination: Any = None, *rest: Any, **options: Any
-    ) -> Any:
-        app = control.app
-        sender = vars(app).get("send_task")
-        if isinstance(sender, Sender) and not destination and not app.conf.task_always_eager:
-            ids = [str(one) for one in maybe_list(task_id) or ()]
-            sender.outbox.with_retries(lambda: admin.revoke(sender.outbox.broker, ids))
-        return revoke(control, task_id, destination, *rest, **options)
-
-    return wrapper
-
-
-def take_over_sending(outbox: Outbox, catalogue: TaskCatalogue) -> None:
-    outbox.app.send_task = Sender(outbox, catalogue)
-    canvas.hook_canvas()
-    results.hook_results()
-    _private.replace_method(Control, "revoke", _storing)
+    return is_expired or 0 < task.earliest_deadline_ms < due_s * 1000

@@ -3,36 +3,61 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from celery.backends.redis import ResultConsumer
 from kombu.exceptions import OperationalError
 
-from fairqueue import _private
-from fairqueue._transport.outbox import Outbox
+from fairqueue._hooks import results as hooks
+from fairqueue._hooks.hook import Method, Wrap
+from fairqueue._transport.connections import Connections
 
-# The outbox that is publishing in this thread.
-publishing: ContextVar[Outbox | None] = ContextVar("fairqueue_publishing", default=None)
-gathered: ContextVar[Sequence[PendingResults]] = ContextVar("fairqueue_gathered", default=())
+# While this thread publishes: the app's connections, and the producer that it holds, if any.
+_publishing: ContextVar[tuple[Connections, Any] | None] = ContextVar("publishing", default=None)
+_pending: ContextVar[Sequence[PendingResults]] = ContextVar("pending_results", default=())
 
 
-def _failing_fast(reconnect: Callable[[Any], None]) -> Callable[[Any], None]:
-    """Celery subscribes to a result before it publishes, and retries that for many seconds."""
+class failing_fast:
+    """Inside, the Redis backend connects only after the broker has answered.
 
-    def wrapper(consumer: Any) -> None:
-        if outbox := publishing.get():
-            outbox.with_retries(lambda: outbox.broker.client.command("PING"))
-        reconnect(consumer)
+    Celery subscribes to a result before it publishes, and waits for the backend far longer than
+    for the broker. They are often one server.
+    """
+
+    def __init__(self, connections: Connections, producer: Any) -> None:
+        self._value = connections, producer
+
+    def __enter__(self) -> None:
+        self._token = _publishing.set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        _publishing.reset(self._token)
+
+
+@contextlib.contextmanager
+def deferring_to(pending: Sequence[PendingResults]) -> Iterator[None]:
+    token = _pending.set(pending)
+    try:
+        yield
+    finally:
+        _pending.reset(token)
+
+
+def _after_a_ping(connect: Method) -> Method:
+    def wrapper(*arguments: Any, **options: Any) -> Any:
+        if publishing := _publishing.get():
+            connections, producer = publishing
+            connections.with_retries(lambda broker: broker.client.command("PING"), producer)
+        return connect(*arguments, **options)
 
     return wrapper
 
 
-def _deferring(wanted: bool) -> Callable[[Any], Any]:
-    def wrap(method: Callable[[Any, str], None]) -> Callable[[Any, str], None]:
+def _deferring(wanted: bool) -> Wrap:
+    def wrap(method: Method) -> Method:
         def wrapper(consumer: Any, task_id: str) -> None:
-            if not any(results.defer(consumer, task_id, wanted) for results in gathered.get()):
+            if not any(results.defer(consumer, task_id, wanted) for results in _pending.get()):
                 method(consumer, task_id)
 
         return wrapper
@@ -41,9 +66,8 @@ def _deferring(wanted: bool) -> Callable[[Any], Any]:
 
 
 def hook_results() -> None:
-    _private.wrap_result_reconnect(_failing_fast)
-    _private.replace_method(ResultConsumer, "consume_from", _deferring(True))
-    _private.replace_method(ResultConsumer, "cancel_for", _deferring(False))
+    hooks.wrap_connecting(_after_a_ping)
+    hooks.wrap_subscriptions(subscribe=_deferring(True), unsubscribe=_deferring(False))
 
 
 def unsubscribe(backend: Any, task_id: str, error: Exception) -> None:
@@ -56,14 +80,14 @@ def unsubscribe(backend: Any, task_id: str, error: Exception) -> None:
 
 
 class PendingResults:
-    """The results of tasks that are gathered and not yet admitted.
+    """The results of tasks that are withheld and not yet admitted.
 
     The Redis backend would subscribe to each, unsubscribe and subscribe again, with a command
     every time. Here that is only noted, and done for all at the end.
     """
 
-    def __init__(self, outbox: Outbox) -> None:
-        self._outbox, self._backend = outbox, outbox.app.backend
+    def __init__(self, backend: Any) -> None:
+        self._backend = backend
         self._consumer: Any = getattr(self._backend, "result_consumer", None)
         self._wanted: dict[str, bool] = {}
         self._subscribed: list[bytes] = []
@@ -87,13 +111,9 @@ class PendingResults:
         if not ids:
             return
         self._subscribed = [self._backend.get_key_for_task(task_id) for task_id in ids]
-        token = publishing.set(self._outbox)
-        try:
-            self._consumer.consume_from(ids[0])  # This opens the connection.
-            self._consumer.subscribed_to.update(self._subscribed)
-            _private.tell_pubsub(self._consumer, "subscribe", self._subscribed[1:])
-        finally:
-            publishing.reset(token)
+        self._consumer.consume_from(ids[0])  # This opens the connection.
+        self._consumer.subscribed_to.update(self._subscribed)
+        hooks.tell_pubsub(self._consumer, "subscribe", self._subscribed[1:])
 
     def forget(self) -> None:
         if self._subscribed:
@@ -102,7 +122,7 @@ class PendingResults:
     def undo(self) -> None:
         """After a refusal."""
         self.forget()
-        _private.tell_pubsub(self._consumer, "unsubscribe", self._subscribed)
+        hooks.tell_pubsub(self._consumer, "unsubscribe", self._subscribed)
         backend = self._backend
         for group_id in self._chords:
             with contextlib.suppress(NotImplementedError, AttributeError):

@@ -3,63 +3,133 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+import random
+import time
+from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from fairqueue._broker.publishing import Batch
-from fairqueue._celery.publishing.results import PendingResults, gathered
-from fairqueue._transport.outbox import Bundle, Outbox
+from fairqueue._broker.publishing import Batch, RunOptions
+from fairqueue._broker.refusals import Verdict
+from fairqueue._celery.publishing import results
+from fairqueue._celery.publishing.results import PendingResults
+from fairqueue._transport.connections import Connections
+from fairqueue._transport.outgoing import Withheld
 
 
-class Gathering:
-    def __init__(self, **batch: Any) -> None:
-        self._publication = batch
-        self._parts: dict[Outbox, tuple[Bundle, PendingResults]] = {}
+class AppPart:
+    """The tasks of a transaction that go to one app's broker. A canvas rarely spans two."""
+
+    def __init__(self, connections: Connections, batch: Batch, producer: Any) -> None:
+        self.withheld, self.results = Withheld(batch), PendingResults(connections.app.backend)
+        # How long to wait for room, rather than be refused.
+        self.block_s = 0.0
+        self._connections = connections
+        is_ours = producer is not None and connections.owns(producer.connection)
+        self._producer = producer if is_ours else None
+
+    def commit(self) -> Verdict | None:
+        with results.failing_fast(self._connections, self._producer):
+            self.results.subscribe()
+        if verdict := self._admit() if self.withheld.batch.total else None:
+            self.results.undo()
+            return verdict
+        for send in self.withheld.other_sends:
+            self._send_other(send)
+        return None
+
+    def discard(self) -> None:
+        self.withheld.batch.discard(self._connections.broker)
+        self.results.forget()
+
+    def _send_other(self, send: Callable[[Any], object]) -> None:
+        with self._connections.app.producer_or_acquire(self._producer) as producer:
+            self._connections.with_retries(lambda _: send(producer), producer)
+
+    def _try_once(self, *, is_last: bool) -> Verdict | None:
+        # No connection is held between tries, so callers who wait keep nobody else from one.
+        return self._connections.with_retries(
+            lambda broker: self.withheld.batch.commit(broker, count_refusal=is_last), self._producer
+        )
+
+    def _admit(self) -> Verdict | None:
+        gives_up_at, pause_s = time.monotonic() + self.block_s, 0.01
+        while True:
+            left_s = gives_up_at - time.monotonic()
+            verdict = self._try_once(is_last=left_s <= 0)
+            if not verdict or left_s <= 0:
+                return verdict
+            # A rate's wait is exact. Room can come at any time.
+            is_exact = verdict.reason in ("rate", "quota")
+            if verdict.wait_s is None or (is_exact and verdict.wait_s > left_s):
+                gives_up_at = 0
+            elif is_exact:
+                time.sleep(min(verdict.wait_s, 1))
+            else:
+                time.sleep(min(left_s, pause_s * random.uniform(0.5, 1)))
+                pause_s = min(pause_s * 2, 0.2)
+
+
+class Transaction:
+    """Tasks that are sent inside `collecting()` are withheld until `commit()`.
+
+    `producer` is one that the caller holds. The pool may have no other, so the commit uses it.
+    """
+
+    def __init__(
+        self,
+        producer: Any = None,
+        *,
+        whole: bool = False,
+        run: RunOptions | None = None,
+        then_of: str = "",
+    ) -> None:
+        self._producer, self._whole, self._run, self._then_of = producer, whole, run, then_of
+        self._parts: dict[Connections, AppPart] = {}
         self._results: list[PendingResults] = []
 
     @property
     def total(self) -> int:
-        return sum(bundle.batch.total for bundle, _ in self._parts.values())
+        return sum(part.withheld.batch.total for part in self._parts.values())
 
     @property
     def first_tenant(self) -> str:
-        return next(iter(self._parts.values()))[0].batch.home[1]
+        return next(iter(self._parts.values())).withheld.batch.home[1]
 
-    def part(self, outbox: Outbox, started: bool) -> tuple[Bundle, PendingResults]:
-        if outbox not in self._parts:
-            batch = Batch(outbox.broker, started=started, **self._publication)
-            self._results.append(PendingResults(outbox))
-            self._parts[outbox] = Bundle(outbox, batch), self._results[-1]
-        return self._parts[outbox]
-
-    def commit(self) -> None:
-        with self._discarding_on_error():
-            for bundle, results in self._parts.values():
-                results.subscribe()
-                if verdict := bundle.commit():
-                    results.undo()
-                    raise verdict.to_error()
+    def part_for(self, connections: Connections, is_started: bool) -> AppPart:
+        if (part := self._parts.get(connections)) is None:
+            batch = Batch(
+                started=is_started, whole=self._whole, run=self._run, then_of=self._then_of
+            )
+            part = self._parts[connections] = AppPart(connections, batch, self._producer)
+            self._results.append(part.results)
+        return part
 
     @contextlib.contextmanager
     def collecting(self) -> Iterator[None]:
-        token, results_token = gathering.set(self), gathered.set(self._results)
+        token = current_transaction.set(self)
         try:
-            with self._discarding_on_error():
+            with results.deferring_to(self._results), self._discarding_on_error():
                 yield
         finally:
-            gathering.reset(token)
-            gathered.reset(results_token)
+            current_transaction.reset(token)
+
+    def commit(self) -> None:
+        with self._discarding_on_error():
+            for part in self._parts.values():
+                if verdict := part.commit():
+                    raise verdict.to_error()
 
     @contextlib.contextmanager
     def _discarding_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
-            for bundle, results in self._parts.values():
-                bundle.batch.discard()
-                results.forget()
+            for part in self._parts.values():
+                part.discard()
             raise
 
 
-gathering: ContextVar[Gathering | None] = ContextVar("fairqueue_gathering", default=None)
+current_transaction: ContextVar[Transaction | None] = ContextVar(
+    "fairqueue_transaction", default=None
+)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+from dataclasses import replace
 from typing import Any
 
 from kombu.serialization import prepare_accept_content
@@ -11,12 +12,12 @@ from kombu.serialization import prepare_accept_content
 from fairqueue._broker import moving
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.tasks import NewTask, StoredTask
-from fairqueue._celery.options import TaskCatalogue
+from fairqueue._celery.options import TaskCatalogue, TaskOptions
 from fairqueue._celery.publishing.describing import deadline_ms
 from fairqueue._policy import units
-from fairqueue._transport import envelope
+from fairqueue._transport import envelope, priorities
+from fairqueue._transport.envelope import Message
 from fairqueue._transport.server import KombuServer
-from fairqueue._transport.tickets import Ticket, decode_body
 
 
 class Adoption:
@@ -35,7 +36,7 @@ class Adoption:
         if not (lists and self._broker.client.command("EXISTS", *lists)):
             return False
         for key, place in lists.items():
-            moving.take_in(self._broker, key, functools.partial(self._arrival, *place))
+            moving.take_in(self._broker, key, functools.partial(self._as_new_task, *place))
         return True
 
     def restore_abandoned(self) -> None:
@@ -47,50 +48,62 @@ class Adoption:
 
     def eject(self, queue: str) -> int:
         def convert(stored: StoredTask) -> tuple[str, bytes]:
-            return self._server.stock_list(queue, stored.priority), envelope.to_stock(stored)
+            step = priorities.step_of(stored.priority, self._server.channel.priority_steps)
+            return self._server.stock_list(queue, step), envelope.to_stock(stored)
 
         return moving.eject(self._broker, queue, convert)
 
-    def _arrival(self, queue: str, priority: int, raw: bytes) -> NewTask:
+    def _as_new_task(self, queue: str, step: int, raw: bytes) -> NewTask:
+        priority = priorities.digit_of(step, self._server.channel.priority_steps)
+        task = NewTask(queue, units.DEFAULT_TENANT, "-", "-", priority=priority)
         try:
-            message = envelope.from_stock(raw)
-            return self._ticket(message).arrival(message, queue, priority, self._broker.now())
+            return self._read(replace(task), envelope.from_stock(raw))
         except Exception:
             # A worker sets it aside as dead, with its bytes.
-            payload = envelope.pack_unreadable(raw)
-            return NewTask(queue, units.DEFAULT_TENANT, "-", "-", payload, priority)
+            return replace(task, payload=envelope.pack_unreadable(raw))
 
-    def _ticket(self, message: envelope.Message) -> Ticket:
-        accept = prepare_accept_content(self._app.conf.accept_content)
-        headers, properties = message["headers"], message["properties"]
-        head = headers if "task" in headers else decode_body(message, accept)
-        ticket = Ticket(str(head["id"]), str(head["task"]), units.DEFAULT_TENANT)
-        if not (ticket.task_id and ticket.name):
+    def _read(self, task: NewTask, message: Message) -> NewTask:
+        headers = message["headers"]
+        # Protocol 1 has these fields in the body.
+        fields = headers if "task" in headers else self._body_of(message)
+        task.task_id, task.name = str(fields["id"]), str(fields["task"])
+        if not (task.task_id and task.name):
             raise ValueError("a task needs an id and a name")
-        task = self._catalogue.find(ticket.name)
-        options, ticket.gate = self._catalogue.options(task), self._catalogue.gate(task)
-        # Stock Celery passes keywords that it does not know, such as `tenant`, on as properties.
-        terms = properties.get(envelope.TERMS) or properties
+        definition = self._catalogue.find(task.name)
+        task.resources, options = (
+            self._catalogue.resources(definition),
+            self._catalogue.options(definition),
+        )
+        # It was accepted already, so what cannot be worked out keeps its default.
         with contextlib.suppress(Exception):
-            tenant, cost = units.parse_tenant(terms.get("tenant")), terms.get("cost")
-            ticket.tenant = tenant or options.tenant or ticket.tenant
-            if terms is properties:
-                deadline = terms.get("deadline", options.deadline)
-                ticket.deadline_ms = deadline_ms(deadline, self._broker.now())
-            else:
-                ticket.inherited_ms = int(terms.get("deadline", 0))
-                ticket.carried = {"pinned": True} if terms.get("pinned") else {}
-            args, kwargs = (), {}
-            if (options.tenant_from and not tenant) or (callable(options.cost) and cost is None):
-                body = decode_body(message, accept)
-                args, kwargs = (
-                    (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
-                )
-            if not tenant:
-                # A stock worker does not say whether it put its own result first.
-                is_shifted = bool(args and head.get("parent_id"))
-                ticket.tenant = (
-                    options.tenant_of(args, kwargs, first_is_result=is_shifted) or ticket.tenant
-                )
-            ticket.cost = options.cost_of(args, kwargs) if cost is None else units.parse_cost(cost)
-        return ticket
+            self._describe(task, message, options, has_parent=bool(fields.get("parent_id")))
+        envelope.read_times(task, fields, self._broker.now())
+        task.payload = envelope.pack(message, task)
+        return task
+
+    def _describe(
+        self, task: NewTask, message: Message, options: TaskOptions, *, has_parent: bool
+    ) -> None:
+        properties = message["properties"]
+        # Stock Celery passes keywords that it does not know, such as `tenant`, on as properties.
+        given = properties.get(envelope.METADATA) or properties
+        tenant, cost = units.parse_tenant(given.get("tenant")), given.get("cost")
+        task.tenant = tenant or options.tenant or task.tenant
+        if given is properties:
+            deadline = given.get("deadline", options.deadline)
+            task.deadline_ms = deadline_ms(deadline, self._broker.now())
+        else:
+            task.inherited_ms = int(given.get("deadline", 0))
+            task.is_pinned = bool(given.get("pinned"))
+        args, kwargs = (), {}
+        if (options.tenant_from and not tenant) or (callable(options.cost) and cost is None):
+            body = self._body_of(message)
+            args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
+        if not tenant:
+            # A stock worker does not say whether it put its own result first.
+            found = options.tenant_of(args, kwargs, first_is_result=bool(args) and has_parent)
+            task.tenant = found or task.tenant
+        task.cost = options.cost_of(args, kwargs) if cost is None else units.parse_cost(cost)
+
+    def _body_of(self, message: Message) -> Any:
+        return envelope.decode_body(message, prepare_accept_content(self._app.conf.accept_content))

@@ -16,7 +16,7 @@ from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.publishing import canvas
 from fairqueue._celery.publishing.publisher import HELD_RETRY
 from fairqueue._celery.worker.retry_budget import limit_retries
-from fairqueue._transport.outbox import Outbox
+from fairqueue._transport.connections import Connections
 
 
 def _result_of(app: Any, state: str, value: object) -> bytes:
@@ -30,36 +30,36 @@ def _result_of(app: Any, state: str, value: object) -> bytes:
 
 
 class AfterTask:
-    def __init__(self, outbox: Outbox, catalogue: TaskCatalogue) -> None:
-        self._outbox, self._catalogue = outbox, catalogue
+    def __init__(self, connections: Connections, catalogue: TaskCatalogue) -> None:
+        self._connections, self._catalogue = connections, catalogue
         self._budgeted: set[str] = set()
 
     def prepare(self, **_: object) -> None:
         """Checks every task's options, and hooks what runs them. Children inherit this."""
-        app = self._outbox.app
+        app = self._connections.app
         canvas.hook_backend(app.backend)
         for task in app.tasks.values():
             canvas.hook_backend(task.backend)
             ratio = self._catalogue.options(task).retry_budget
             if ratio is not None and task.name not in self._budgeted:
                 self._budgeted.add(task.name)
-                limit_retries(self._outbox.broker, task, ratio)
+                limit_retries(self._connections.broker, task, ratio)
         signals.task_postrun.connect(
             self._on_postrun, weak=False, dispatch_uid=f"fairqueue-{id(self)}"
         )
 
     def _on_postrun(self, task: Any, state: str, retval: object, **_: object) -> None:
-        outbox, request = self._outbox, task.request
-        if task.app is not outbox.app or request.is_eager:
+        connections, request = self._connections, task.request
+        if task.app is not connections.app or request.is_eager:
             return
         if held := vars(request).pop(HELD_RETRY, None):
             held.commit()
-        item = lineage.terms_of(request).get("item")
+        item = lineage.metadata_of(request).get("item")
         if item and (
             state == states.FAILURE or (state == states.SUCCESS and request.id == item["id"])
         ):
-            result = _result_of(outbox.app, state, retval)
-            outbox.with_retries(lambda: runs.settle(outbox.broker, item["place"], result))
+            result = _result_of(connections.app, state, retval)
+            connections.with_retries(lambda broker: runs.settle(broker, item["place"], result))
         if state == states.SUCCESS and task.name in self._budgeted:
             with contextlib.suppress(RedisError, OSError):
-                limits.count_success(outbox.broker, task.name)
+                limits.count_success(connections.broker, task.name)

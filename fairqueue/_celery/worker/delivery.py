@@ -29,7 +29,7 @@ class Delivery:
         unpacked = envelope.unpack(lease.stored)
         properties = unpacked["properties"]
         tag = properties["delivery_tag"] = delivery_tag(lease)
-        lease.terms = properties[envelope.TERMS]
+        lease.metadata = properties[envelope.METADATA]
         message = Message(
             unpacked["body"],
             tag,
@@ -65,10 +65,11 @@ class Delivery:
                 return
             task = self._tasks[stored.name]
             # Its producer may not know the task's options, or may have known older ones.
-            gate = self._catalogue.gate(task)
-            if gate and not (has := set(stored.gate.split("+"))) >= (needs := set(gate.split("+"))):
-                lease.end("regated", "+".join(sorted((has | needs) - {""})))
-                return
+            if resources := self._catalogue.resources(task):
+                has, needs = set(stored.resources.split("+")), set(resources.split("+"))
+                if not has >= needs:
+                    lease.end("regated", "+".join(sorted((has | needs) - {""})))
+                    return
             lease.acks_late = task.acks_late
             is_custom = task.Strategy != _DEFAULT_STRATEGY
             if is_custom:

@@ -35,7 +35,7 @@ class Lease:
 
     def __init__(self, lease_id: str, stored: StoredTask, on_end: Callable[[Lease], None]) -> None:
         self.id, self.stored = lease_id, stored
-        self.terms: dict[str, Any] = {}
+        self.metadata: dict[str, Any] = {}
         self.acks_late = False
         # Celery holds it for a rate limit or the like, so it takes no slot yet.
         self.is_parked = False

@@ -23,10 +23,12 @@ class Oversight:
 
     def watch(self, lease: Lease) -> bool:
         """Notes a task that has started. Returns whether `step` must run for it now."""
-        is_timed = self._times_items and bool(lease.terms.get("item", {}).get("timeout"))
+        is_timed = self._times_items and bool(lease.metadata.get("item", {}).get("timeout"))
         if is_timed:
             self._timed.add(lease)
-        if lease.stored.gate and any(r.adaptive for r in self._broker.policy().resources.values()):
+        if lease.stored.resources and any(
+            r.adaptive for r in self._broker.policy().resources.values()
+        ):
             self._holders.add(lease)
             return is_timed or len(self._holders) == 1
         return is_timed
@@ -49,7 +51,7 @@ class Oversight:
     def _time_items_out(self) -> float:
         next_at = math.inf
         for lease in list(self._timed):
-            item = lease.terms["item"]
+            item = lease.metadata["item"]
             times_out_at = lease.started_at + item["timeout"]
             if not lease.ending and time.monotonic() < times_out_at:
                 next_at = min(next_at, times_out_at)

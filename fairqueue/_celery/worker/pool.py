@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,9 +10,10 @@ from typing import Any
 from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
-from fairqueue import _private
 from fairqueue._celery import lineage
 from fairqueue._celery.worker.lease import Lease, error_in
+from fairqueue._hooks import worker as hooks
+from fairqueue._hooks.hook import Method
 
 _LEASE_TAG = "fq:"
 
@@ -61,7 +63,7 @@ class _Job:
         try:
             # Celery may send a retry or an errback from here, outside the task's own process.
             with lineage.noting(
-                parent=lease and lineage.Parent(lease.stored.task_id, None, lease.terms)
+                parent=lease and lineage.Parent(lease.stored.task_id, None, lease.metadata)
             ):
                 if handler:
                     handler(*arguments)
@@ -103,8 +105,8 @@ class PoolWatch:
         self.others: set[_Job] = set()
         self.on_free = on_free
         self._pool, self._find, self._on_start = pool, find, on_start
-        self._apply, self._flush = pool.apply_async, None
-        pool.apply_async = self._apply_async
+        self._guards_flush = False
+        hooks.wrap_pool_apply(pool, lambda apply: functools.partial(self._apply_async, apply))
 
     @property
     def has_children(self) -> bool:
@@ -112,14 +114,14 @@ class PoolWatch:
 
     def guard_flush(self) -> None:
         """Call once the pool has started, which is when it gets its `flush`."""
-        if self.has_children and self._pool.flush and not self._flush:
-            self._flush, self._pool.flush = self._pool.flush, self._flush_unsent
+        if self.has_children and self._pool.flush and not self._guards_flush:
+            self._guards_flush = True
+            hooks.wrap_pool_flush(self._pool, lambda flush: lambda: self._flush_unsent(flush))
 
-    def _flush_unsent(self) -> None:
-        assert self._flush
+    def _flush_unsent(self, flush: Method) -> None:
         by_handle = {job.handle: job for job in self.jobs if job.handle is not None}
-        with _private.jobs_kept_through_flush(self._pool, by_handle) as unsent:
-            self._flush()
+        with hooks.jobs_kept_through_flush(self._pool, by_handle) as unsent:
+            flush()
         for handle in unsent:
             by_handle[handle].drop()
 
@@ -139,7 +141,7 @@ class PoolWatch:
         return lease
 
     def _apply_async(
-        self, target: Any, args: Any = None, kwargs: Any = None, **options: Any
+        self, apply: Method, target: Any, args: Any = None, kwargs: Any = None, **options: Any
     ) -> Any:
         lease = self._lease_for(args)
         job = _Job(self, lease, options)
@@ -150,7 +152,7 @@ class PoolWatch:
         else:
             self.others.add(job)
         try:
-            handle = job.handle = self._apply(target, args, kwargs, **options)
+            handle = job.handle = apply(target, args, kwargs, **options)
         except BaseException as error:
             job.end(error)
             raise

@@ -14,7 +14,6 @@ from typing import Any
 from celery.worker import state as worker_state
 from redis import RedisError
 
-from fairqueue import _private
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched
@@ -24,6 +23,7 @@ from fairqueue._celery.worker.delivery import Delivery
 from fairqueue._celery.worker.lease import Lease
 from fairqueue._celery.worker.pool import PoolWatch
 from fairqueue._errors import LayoutError
+from fairqueue._hooks.worker import pool_size
 
 logger = logging.getLogger("fairqueue")
 _RETRY_S = 0.25
@@ -60,9 +60,7 @@ class Puller:
     def slots(self) -> int:
         # The autoscaler grows only when the worker holds more tasks than it has processes.
         autoscaler = getattr(self._consumer.controller, "autoscaler", None)
-        return int(
-            autoscaler.max_concurrency if autoscaler else _private.pool_size(self._consumer.pool)
-        )
+        return int(autoscaler.max_concurrency if autoscaler else pool_size(self._consumer.pool))
 
     def resume(self, channel: Any) -> None:
         self._channel = channel
@@ -106,7 +104,7 @@ class Puller:
     def _on_start(self, lease: Lease) -> None:
         self._parked.discard(lease)
         self._busy.add(lease)
-        if lease.stored.gate or "item" in lease.terms:
+        if lease.stored.resources or "item" in lease.metadata:
             self.on_watched_start(lease)
 
     def _on_end(self, lease: Lease) -> None:

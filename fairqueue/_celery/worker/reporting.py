@@ -15,15 +15,14 @@ from kombu.exceptions import DecodeError, OperationalError
 from kombu.serialization import prepare_accept_content
 from redis import RedisError
 
-from fairqueue import _private
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
 from fairqueue._broker.tasks import StoredTask
-from fairqueue._celery import lineage
+from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.start import send_callback
+from fairqueue._hooks.results import call_errbacks
 from fairqueue._transport import envelope
-from fairqueue._transport.tickets import decode_body
 
 logger = logging.getLogger("fairqueue")
 _SHOW = "fairqueue dead show"
@@ -50,7 +49,7 @@ def request_of(app: Any, stored: StoredTask) -> Any:
         fields.update(
             {k: properties.get(k) for k in ("delivery_info", "reply_to", "correlation_id")}
         )
-        body = decode_body(message, prepare_accept_content(app.conf.accept_content))
+        body = envelope.decode_body(message, prepare_accept_content(app.conf.accept_content))
         if isinstance(body, dict):
             fields.update(body, group=body.get("group") or body.get("taskset"))
         else:
@@ -119,7 +118,8 @@ class Reporter:
         )
         if stored.task_id != "-":
             request = request_of(self._app, stored)
-            with lineage.noting(parent=lineage.Parent(None, None, lineage.terms_of(request))):
+            parent = lineage.Parent(None, None, lineage.metadata_of(request))
+            with lineage.noting(parent=parent), tracing.continuing(vars(request)):
                 self._tell_backend(kind, stored, request, is_loss)
 
     def _tell_backend(self, kind: str, stored: StoredTask, request: Any, is_loss: bool) -> None:
@@ -179,7 +179,7 @@ def _has_own_result(backend: Any, task_id: str, error: Exception) -> bool:
 
 def _call_errbacks(backend: Any, request: Any, error: Exception) -> None:
     try:
-        _private.call_errbacks(backend, request, error)
+        call_errbacks(backend, request, error)
     except OperationalError:
         raise  # The broker is down.
     except Exception:

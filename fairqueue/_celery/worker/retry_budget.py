@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from typing import Any
 
@@ -9,15 +10,20 @@ from redis import RedisError
 
 from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
+from fairqueue._hooks.hook import Method
+from fairqueue._hooks.worker import wrap_retry
 
 logger = logging.getLogger("fairqueue")
 
 
 def limit_retries(broker: Broker, task: Any, ratio: float) -> None:
-    retry = task.retry
-
     def budgeted(
-        args: Any = None, kwargs: Any = None, exc: Any = None, *rest: Any, **options: Any
+        retry: Method,
+        args: Any = None,
+        kwargs: Any = None,
+        exc: Any = None,
+        *rest: Any,
+        **options: Any,
     ) -> Any:
         request = task.request
         most = options.get("max_retries", task.max_retries)
@@ -32,7 +38,7 @@ def limit_retries(broker: Broker, task: Any, ratio: float) -> None:
             raise exc or task.MaxRetriesExceededError(message)
         return retry(args, kwargs, exc, *rest, **options)
 
-    task.retry = budgeted
+    wrap_retry(task, lambda retry: functools.partial(budgeted, retry))
 
 
 def _may_retry(broker: Broker, task: Any, ratio: float) -> bool:

@@ -10,11 +10,11 @@ from typing import Any
 from celery import bootsteps, signals
 from celery.utils.functional import maybe_list
 from celery.utils.text import str_to_list
-from celery.worker.control import Panel
 from redis import RedisError
 
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.fitness import UnfitServerError
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.after_task import AfterTask
@@ -25,7 +25,9 @@ from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._celery.worker.puller import Puller
 from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._errors import LayoutError, PolicyError
-from fairqueue._transport.outbox import Outbox
+from fairqueue._hooks import check
+from fairqueue._hooks.worker import wrap_revoke_commands
+from fairqueue._transport.connections import Connections
 
 logger = logging.getLogger("fairqueue")
 
@@ -128,8 +130,13 @@ def _storing_revokes(command: Callable[..., Any]) -> Callable[..., Any]:
     return wrapper
 
 
-for _command in ("revoke", "terminate"):
-    Panel.data[_command] = _storing_revokes(Panel.data[_command])
+def _check_server(broker: Broker) -> None:
+    try:
+        broker.read()
+    except UnfitServerError:
+        raise
+    except (RedisError, OSError):
+        pass  # Celery waits for Redis itself.
 
 
 def _choose_queues(app: Any, broker: Broker, asked: list[str] | None) -> None:
@@ -147,8 +154,8 @@ def _choose_queues(app: Any, broker: Broker, asked: list[str] | None) -> None:
         )
 
 
-def add_to_workers(outbox: Outbox, catalogue: TaskCatalogue, adoption: Adoption) -> None:
-    app, broker, after_task = outbox.app, outbox.broker, AfterTask(outbox, catalogue)
+def add_to_workers(connections: Connections, catalogue: TaskCatalogue, adoption: Adoption) -> None:
+    app, broker, after_task = connections.app, connections.broker, AfterTask(connections, catalogue)
     asked: dict[int, list[str] | None] = {}
 
     def note_queues(instance: Any, options: dict[str, Any], **_: object) -> None:
@@ -164,11 +171,12 @@ def add_to_workers(outbox: Outbox, catalogue: TaskCatalogue, adoption: Adoption)
         def __init__(self, consumer: Any, **options: Any) -> None:
             super().__init__(consumer, **options)
             try:
+                check.require(check.WORKER_HOOKS)
                 after_task.prepare()
-                with contextlib.suppress(RedisError, OSError):  # Celery waits for Redis itself.
-                    broker.read()
-            except (PolicyError, LayoutError) as error:
+                _check_server(broker)
+            except (PolicyError, LayoutError, UnfitServerError) as error:
                 raise SystemExit(f"fairqueue: {error}") from None
+            wrap_revoke_commands(_storing_revokes)
             consumer.fairqueue = _Worker(consumer, broker, catalogue, adoption)
 
         def start(self, consumer: Any) -> None:

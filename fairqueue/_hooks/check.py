@@ -1,0 +1,65 @@
+"""Checks at start that the installed Celery has everything that fairqueue hooks."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pkgutil
+import warnings
+from collections.abc import Iterable
+from types import CodeType
+
+import celery
+import kombu
+
+from fairqueue._errors import PolicyError
+from fairqueue._hooks import app, canvas, channel, results, signals, worker
+from fairqueue._hooks.hook import Hook
+
+# The newest release, of Celery and of kombu alike, that the tests have passed on.
+NEWEST_TESTED = (5, 7)
+PRODUCER_HOOKS = [*app.HOOKS, *canvas.HOOKS, *channel.HOOKS, *results.HOOKS, *signals.HOOKS]
+# Looking for these imports the pools, which a web process has no use for.
+WORKER_HOOKS = worker.HOOKS
+
+
+def _names_in(code: CodeType) -> set[str]:
+    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
+    return set(code.co_names).union(*inner)
+
+
+def _is_present(hook: Hook) -> bool:
+    try:
+        owner = pkgutil.resolve_name(hook.owner)
+    except (ImportError, AttributeError):
+        return False
+    if hasattr(owner, hook.name):
+        return True
+    # An attribute that only instances have is named in the code of the class's methods.
+    classes = owner.__mro__ if inspect.isclass(owner) else ()
+    methods = [value for one in classes for value in vars(one).values()]
+    return any(hook.name in _names_in(m.__code__) for m in methods if inspect.isfunction(m))
+
+
+def require(hooks: Iterable[Hook]) -> None:
+    if missing := [hook.label for hook in hooks if not _is_present(hook)]:
+        newest = ".".join(map(str, NEWEST_TESTED))
+        raise PolicyError(
+            f"fairqueue cannot run on Celery {celery.__version__} with kombu {kombu.__version__}, "
+            f"which lacks {', '.join(missing)}. Install Celery {newest}, or upgrade fairqueue"
+        )
+
+
+@functools.cache
+def check_celery() -> None:
+    """Raises for a missing hook, and warns of an untested release. It passes once a process."""
+    require(PRODUCER_HOOKS)
+    for name, version in (("Celery", celery.VERSION), ("kombu", kombu.VERSION)):
+        if version[:2] > NEWEST_TESTED:
+            warnings.warn(
+                f"{name} {version[0]}.{version[1]} is newer than any that this release of "
+                f"fairqueue was tested on ({NEWEST_TESTED[0]}.{NEWEST_TESTED[1]}). Upgrade "
+                f"fairqueue, or test your app well",
+                RuntimeWarning,
+                stacklevel=3,
+            )

@@ -1,0 +1,73 @@
+"""Hooks in `celery worker` and its pool."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from celery.worker.control import Panel
+
+from fairqueue._hooks.hook import Hook, Wrap
+
+_POOL, _PREFORK = "celery.concurrency.base:BasePool", "celery.concurrency.asynpool:AsynPool"
+_JOB = "billiard.pool:ApplyResult"
+_KEPT = "Keeps the jobs that a child is running through a `flush`."
+HOOKS = [
+    Hook("celery.worker.control:Panel", "data", "Stores revokes from clients such as Flower."),
+    Hook("celery.app.task:Task", "retry", "Holds a task with a `retry_budget` to it."),
+    Hook(_POOL, "apply_async", "No signal says that a job has left the pool, however it ended."),
+    Hook(_POOL, "flush", "Celery forgets running jobs when it loses its connection."),
+    Hook("celery.concurrency.prefork:TaskPool", "_pool", "The pool inside, for its size and jobs."),
+    Hook(_JOB, "_accepted", _KEPT),
+    Hook(_JOB, "_job", _KEPT),
+    Hook(_PREFORK, "_write_to", _KEPT),
+    Hook(_PREFORK, "_cache", _KEPT),
+    Hook(_PREFORK, "_is_alive", _KEPT),
+    Hook(_PREFORK, "_busy_workers", _KEPT),
+]
+
+
+def wrap_revoke_commands(wrap: Wrap) -> None:
+    """`wrap` is given each control command of (state, task ids) that revokes. It acts once."""
+    for name in ("revoke", "terminate"):
+        if not hasattr(Panel.data[name], "wrapped_by_fairqueue"):
+            Panel.data[name] = wrap(Panel.data[name])
+            Panel.data[name].wrapped_by_fairqueue = True
+
+
+def wrap_retry(task: Any, wrap: Wrap) -> None:
+    task.retry = wrap(task.retry)
+
+
+def wrap_pool_apply(pool: Any, wrap: Wrap) -> None:
+    pool.apply_async = wrap(pool.apply_async)
+
+
+def wrap_pool_flush(pool: Any, wrap: Wrap) -> None:
+    pool.flush = wrap(pool.flush)
+
+
+def pool_size(pool: Any) -> int:
+    """Before Celery 5.7, a green pool's `num_processes` is how many greenlets are running."""
+    return int(pool._pool.size if pool.is_green else pool.num_processes)
+
+
+@contextlib.contextmanager
+def jobs_kept_through_flush(pool: Any, jobs: Iterable[Any]) -> Iterator[list[Any]]:
+    """Keeps the jobs that a child has been sent, and gives a list of the others.
+
+    Celery flushes the pool when it loses its connection or stops. That forgets jobs which a child
+    is running or is about to, and then nothing would ever say that they ended.
+    """
+    inner, jobs = pool._pool, list(jobs)
+    sent = [job for job in jobs if job._accepted or job._write_to is not None]
+    unsent = [job for job in jobs if job not in sent]
+    yield unsent
+    for job in unsent:
+        inner._cache.pop(job._job, None)
+    for job in sent:
+        if not job.ready():
+            inner._cache[job._job] = job
+            if job._write_to is not None and job._write_to._is_alive():
+                inner._busy_workers.add(job._write_to.inqW_fd)

@@ -1,0 +1,73 @@
+"""Points an app's connections at the fair transport, and lends them out from Celery's own pool."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from kombu.utils.url import maybe_sanitize_url
+
+from fairqueue._broker.broker import Broker
+from fairqueue._errors import PolicyError
+from fairqueue._hooks import app as app_hooks
+from fairqueue._hooks.hook import Method
+from fairqueue._transport.channel import MARKER, SCHEMES, register
+
+T = TypeVar("T")
+# Without these a Redis that has frozen, or a host that is gone, would hang `.delay()`.
+_TIMEOUTS = {"socket_timeout": 4, "socket_connect_timeout": 2}
+
+
+def _require_redis(url: str | list[str] | None, transport: object) -> None:
+    first = url[0] if url and not isinstance(url, str) else url
+    scheme = transport or str(first).partition("://")[0].partition("+")[0]
+    if scheme not in SCHEMES:
+        found = f"broker_transport is {transport!r}" if transport else "broker_url is not set"
+        if first and not transport:
+            found = f"broker_url is {maybe_sanitize_url(first)!r}"
+        raise PolicyError(
+            f"fairqueue needs a Redis broker, but {found}. Use a URL that starts with redis://, "
+            "rediss://, redis+socket:// or sentinel://"
+        )
+
+
+class Connections:
+    """The broker connections of one app. Each carries a marker that leads its channels to us."""
+
+    def __init__(self, app: Any, broker: Broker) -> None:
+        known = app_hooks.settings_so_far(app)
+        url = os.environ.get("CELERY_BROKER_URL") or known.get("broker_url")
+        if url and not known.get("task_always_eager"):
+            _require_redis(url, known.get("broker_transport"))
+        self.app, self.broker, self.marker = app, broker, register(broker)
+        app_hooks.wrap_connection(app, self._marking)
+
+    def _marking(self, stock_connection: Method) -> Method:
+        def connection(url: Any, *arguments: Any, **options: Any) -> Any:
+            conf = self.app.conf
+            # Any other URL is the app's own business, such as a second broker that it writes to.
+            if url in (conf.broker_write_url, conf.broker_read_url):
+                if not conf.task_always_eager:
+                    _require_redis(url, options.get("transport"))
+                given = options.get("transport_options") or {}
+                options["transport_options"] = {**_TIMEOUTS, **given, MARKER: self.marker}
+            return stock_connection(url, *arguments, **options)
+
+        return connection
+
+    def owns(self, connection: Any) -> bool:
+        """Whether it leads to this app's broker."""
+        return bool(connection.transport_options.get(MARKER) == self.marker)
+
+    def with_retries(self, attempt: Callable[[Broker], T], producer: Any = None) -> T:
+        """Retries, fails over and fails as a publish does: on this producer, or a pooled one."""
+        conf = self.app.conf
+        policy = conf.task_publish_retry_policy if conf.task_publish_retry else {"max_retries": 0}
+        with self.app.producer_or_acquire(producer) as held:
+
+            def on_its_channel() -> T:
+                return attempt(held.channel.broker)
+
+            result: T = held.connection.ensure(held, on_its_channel, **policy)()
+        return result
