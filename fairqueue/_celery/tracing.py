@@ -15,7 +15,6 @@ from fairqueue._hooks.signals import receivers_of
 logger = logging.getLogger("fairqueue")
 # These open a span in `before_task_publish`, and end it only in `after_task_publish`.
 _SIGNAL_TRACERS = ("opentelemetry.", "ddtrace.", "instana.")
-_SENTRY_HEADERS = ("sentry-trace", "baggage")
 
 
 def end_failed_publish(
@@ -44,19 +43,34 @@ def _mark_open_telemetry_error(error: BaseException) -> None:
         span.set_status(trace.Status(trace.StatusCode.ERROR, str(error)))
 
 
+def _sentry() -> Any:
+    """The SDK, if the app has started it and it is release 2 or later."""
+    sentry = sys.modules.get("sentry_sdk")
+    return sentry if getattr(sentry, "is_initialized", bool)() else None
+
+
 def current_headers() -> dict[str, str]:
-    """The headers that would carry this thread's traces on, for `continuing` in another process."""
+    """The message headers that name this thread's traces, for `continuing` in another process."""
     headers: dict[str, str] = {}
+    # Only a library that the app has imported can be tracing it.
     if propagate := sys.modules.get("opentelemetry.propagate"):
         propagate.inject(headers)
+    if (sentry := _sentry()) and (parent := sentry.get_traceparent()):
+        headers["sentry-trace"] = parent
+        if baggage := ",".join(filter(None, (headers.get("baggage"), sentry.get_baggage()))):
+            headers["baggage"] = baggage
     return headers
 
 
 @contextlib.contextmanager
 def continuing(headers: Mapping[str, Any]) -> Iterator[None]:
     """What is sent inside belongs to the traces that these message headers name."""
+    texts = {name: value for name, value in headers.items() if isinstance(value, str)}
     with contextlib.ExitStack() as stack:
         if propagate := sys.modules.get("opentelemetry.propagate"):
             context = sys.modules["opentelemetry.context"]
-            stack.callback(context.detach, context.attach(propagate.extract(headers)))
+            stack.callback(context.detach, context.attach(propagate.extract(texts)))
+        if "sentry-trace" in texts and (sentry := _sentry()):
+            stack.enter_context(sentry.isolation_scope())
+            sentry.continue_trace(texts)
         yield

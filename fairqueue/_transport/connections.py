@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from kombu.utils.url import maybe_sanitize_url
@@ -60,10 +60,20 @@ class Connections:
         """Whether it leads to this app's broker."""
         return bool(connection.transport_options.get(MARKER) == self.marker)
 
-    def with_retries(self, attempt: Callable[[Broker], T], producer: Any = None) -> T:
-        """Retries, fails over and fails as a publish does: on this producer, or a pooled one."""
-        conf = self.app.conf
-        policy = conf.task_publish_retry_policy if conf.task_publish_retry else {"max_retries": 0}
+    def with_retries(
+        self,
+        attempt: Callable[[Broker], T],
+        producer: Any = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> T:
+        """Retries, fails over and fails as a publish does: on this producer, or a pooled one.
+
+        `options` are those of a call, which may have `retry` and `retry_policy`.
+        """
+        conf, options = self.app.conf, options or {}
+        policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})}
+        if not (conf.task_publish_retry if options.get("retry") is None else options["retry"]):
+            policy = {"max_retries": 0}
         with self.app.producer_or_acquire(producer) as held:
 
             def on_its_channel() -> T:

@@ -1,4 +1,4 @@
-"""A loopback proxy that drops a connection in place of a reply that Redis has already given."""
+"""A loopback proxy that loses replies which Redis has already given, or goes silent."""
 
 import contextlib
 import selectors
@@ -13,6 +13,11 @@ class Proxy:
         self.url = f"redis://127.0.0.1:{self._listener.getsockname()[1]}/0"
         self._to = self._containing = None
         self.losses_left = 0
+        # Called as a reply is lost, before the client learns of it.
+        self.on_loss = lambda: None
+        # Connections that are numbered below this get no more replies.
+        self._accepted = self._silent_below = 0
+        self.unanswered = 0
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -25,11 +30,16 @@ class Proxy:
         """Loses replies to requests that hold the bytes `to`, or that hold `containing`."""
         self._to, self._containing, self.losses_left = to, containing, times
 
+    def silence_open_connections(self):
+        """As a firewall does when it forgets them. New connections work."""
+        self._silent_below = self._accepted
+
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
                 client, _ = self._listener.accept()
-                threading.Thread(target=self._relay, args=(client,), daemon=True).start()
+                number, self._accepted = self._accepted, self._accepted + 1
+                threading.Thread(target=self._relay, args=(client, number), daemon=True).start()
 
     def _is_lost(self, request, reply):
         matches = (
@@ -37,10 +47,11 @@ class Proxy:
         )
         if matches and self.losses_left and not reply.startswith(b"-"):
             self.losses_left -= 1
+            self.on_loss()
             return True
         return False
 
-    def _relay(self, client):
+    def _relay(self, client, number):
         with (
             contextlib.suppress(OSError),
             client,
@@ -52,7 +63,9 @@ class Proxy:
                 selector.register(end, selectors.EVENT_READ)
             request = b""
             while data := (source := selector.select()[0][0].fileobj).recv(65536):
-                if source is client:
+                if number < self._silent_below:
+                    self.unanswered += 1
+                elif source is client:
                     request += data
                     server.sendall(data)
                 elif self._is_lost(request, data):

@@ -16,7 +16,7 @@ from kombu.utils.uuid import uuid
 from fairqueue._broker import runs
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.publishing import RunOptions
-from fairqueue._celery import lineage
+from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
 from fairqueue._celery.publishing.canvas import make_serializable
 from fairqueue._celery.publishing.describing import deadline_ms
@@ -42,7 +42,11 @@ def _time_limit(app: Any, signature: Any, timeout_s: float | None) -> float | No
 
 def _pack_callback(app: Any, then: Any, tenant: str | None) -> str:
     make_serializable(then)
-    kind, encoding, data = serialization.dumps(dict(then), app.conf.task_serializer)
+    fields = dict(then)
+    if headers := tracing.current_headers():
+        headers.update(then.options.get("headers") or {})
+        fields["options"] = {**then.options, "headers": headers}
+    kind, encoding, data = serialization.dumps(fields, app.conf.task_serializer)
     packed = base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
     return json.dumps([kind, encoding, packed, tenant])
 
@@ -56,7 +60,11 @@ def send_callback(app: Any, broker: Broker, run_id: str) -> None:
         report = Run(app, broker, run_id).get(0).model_dump()
         transaction = Transaction(then_of=run_id)
         parent = lineage.Parent(None, None, {"tenant": tenant})
-        with lineage.noting(kind="body", parent=parent), transaction.collecting():
+        with (
+            lineage.noting(kind="body", parent=parent),
+            tracing.continuing(then.options.get("headers") or {}),
+            transaction.collecting(),
+        ):
             then.apply_async((report,))
         transaction.commit()
     runs.advance(broker, run_id, "sent")

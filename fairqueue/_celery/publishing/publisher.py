@@ -92,8 +92,7 @@ class Publisher:
         withheld = None
         if transaction:
             part = transaction.part_for(self._connections, task.is_started)
-            part.block_s = max(part.block_s, call.block_s)
-            part.results.add(task.task_id, call.options)
+            part.add(call)
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
         with self._app.producer_or_acquire(given) as producer:
@@ -107,7 +106,7 @@ class Publisher:
     def _through_celery(self, call: Call, outgoing: OutgoingTask, pooled: Any) -> Any:
         producer = TaskProducer(pooled, outgoing, self._app.amqp.queues)
         try:
-            with results.failing_fast(self._connections, pooled):
+            with results.BrokerFirst(self._connections, pooled, call.options):
                 return self._celerys_send_task()(
                     call.name, call.args, call.kwargs, producer=producer, **call.options
                 )

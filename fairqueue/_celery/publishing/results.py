@@ -13,23 +13,27 @@ from fairqueue._hooks import results as hooks
 from fairqueue._hooks.hook import Method, Wrap
 from fairqueue._transport.connections import Connections
 
-# While this thread publishes: the app's connections, and the producer that it holds, if any.
-_publishing: ContextVar[tuple[Connections, Any] | None] = ContextVar("publishing", default=None)
+_publishing: ContextVar[BrokerFirst | None] = ContextVar("publishing", default=None)
 _pending: ContextVar[Sequence[PendingResults]] = ContextVar("pending_results", default=())
 
 
-class failing_fast:
+class BrokerFirst:
     """Inside, the Redis backend connects only after the broker has answered.
 
     Celery subscribes to a result before it publishes, and waits for the backend far longer than
     for the broker. They are often one server.
     """
 
-    def __init__(self, connections: Connections, producer: Any) -> None:
-        self._value = connections, producer
+    def __init__(self, connections: Connections, producer: Any, options: dict[str, Any]) -> None:
+        self._connections, self._producer, self._options = connections, producer, options
+
+    def ping(self) -> None:
+        self._connections.with_retries(
+            lambda broker: broker.client.command("PING"), self._producer, self._options
+        )
 
     def __enter__(self) -> None:
-        self._token = _publishing.set(self._value)
+        self._token = _publishing.set(self)
 
     def __exit__(self, *_: object) -> None:
         _publishing.reset(self._token)
@@ -47,8 +51,7 @@ def deferring_to(pending: Sequence[PendingResults]) -> Iterator[None]:
 def _after_a_ping(connect: Method) -> Method:
     def wrapper(*arguments: Any, **options: Any) -> Any:
         if publishing := _publishing.get():
-            connections, producer = publishing
-            connections.with_retries(lambda broker: broker.client.command("PING"), producer)
+            publishing.ping()
         return connect(*arguments, **options)
 
     return wrapper

@@ -12,6 +12,7 @@ from typing import Any
 from fairqueue._broker.publishing import Batch, RunOptions
 from fairqueue._broker.refusals import Verdict
 from fairqueue._celery.publishing import results
+from fairqueue._celery.publishing.call import Call
 from fairqueue._celery.publishing.results import PendingResults
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.outgoing import Withheld
@@ -23,13 +24,19 @@ class AppPart:
     def __init__(self, connections: Connections, batch: Batch, producer: Any) -> None:
         self.withheld, self.results = Withheld(batch), PendingResults(connections.app.backend)
         # How long to wait for room, rather than be refused.
-        self.block_s = 0.0
+        self._block_s = 0.0
+        # The latest call's, for how to retry.
+        self._options: dict[str, Any] = {}
         self._connections = connections
         is_ours = producer is not None and connections.owns(producer.connection)
         self._producer = producer if is_ours else None
 
+    def add(self, call: Call) -> None:
+        self._block_s, self._options = max(self._block_s, call.block_s), call.options
+        self.results.add(call.task_id, call.options)
+
     def commit(self) -> Verdict | None:
-        with results.failing_fast(self._connections, self._producer):
+        with results.BrokerFirst(self._connections, self._producer, self._options):
             self.results.subscribe()
         if verdict := self._admit() if self.withheld.batch.total else None:
             self.results.undo()
@@ -44,16 +51,18 @@ class AppPart:
 
     def _send_other(self, send: Callable[[Any], object]) -> None:
         with self._connections.app.producer_or_acquire(self._producer) as producer:
-            self._connections.with_retries(lambda _: send(producer), producer)
+            self._connections.with_retries(lambda _: send(producer), producer, self._options)
 
     def _try_once(self, *, is_last: bool) -> Verdict | None:
         # No connection is held between tries, so callers who wait keep nobody else from one.
         return self._connections.with_retries(
-            lambda broker: self.withheld.batch.commit(broker, count_refusal=is_last), self._producer
+            lambda broker: self.withheld.batch.commit(broker, count_refusal=is_last),
+            self._producer,
+            self._options,
         )
 
     def _admit(self) -> Verdict | None:
-        gives_up_at, pause_s = time.monotonic() + self.block_s, 0.01
+        gives_up_at, pause_s = time.monotonic() + self._block_s, 0.01
         while True:
             left_s = gives_up_at - time.monotonic()
             verdict = self._try_once(is_last=left_s <= 0)
