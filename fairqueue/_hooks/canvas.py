@@ -12,6 +12,7 @@ HOOKS = [
     Hook("celery.canvas:chord", "apply_async", "A chord is admitted whole or refused whole."),
     Hook("celery.canvas:_chain", "apply_async", "A chain's tenant follows all of its links."),
     Hook("celery.app.task:Task", "replace", "A replacement is started work, and is never refused."),
+    Hook("celery.app.task:Task", "apply", "With no queue to go back to, `Pushback` would vanish."),
 ]
 
 
@@ -24,3 +25,7 @@ def wrap_apply_async(*, single: Wrap, chain: Wrap, group_or_chord: Wrap) -> None
 
 def wrap_replace(wrap: Wrap) -> None:
     replace_method(Task, "replace", wrap)
+
+
+def wrap_apply(wrap: Wrap) -> None:
+    replace_method(Task, "apply", wrap)

@@ -83,7 +83,15 @@ class _LocalBuckets:
 class Limiter:
     """One limit for each key, shared by every process that uses the same name."""
 
-    def __init__(self, broker: Broker, meter: Meter, on_error: OnError, replicas: int) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        meter: Meter,
+        on_error: OnError,
+        replicas: int,
+        is_eager: Callable[[], bool] = bool,
+    ) -> None:
+        self._is_eager = is_eager
         self._broker, self._meter, self._on_error = broker, meter, on_error
         self._local = _LocalBuckets(meter, replicas)
         self._rests_until = 0.0
@@ -183,6 +191,8 @@ class Limiter:
 
     def _spend(self, key: str, cost: float, patience_s: float | None) -> Reading:
         self._refused.pop(key, None)
+        if self._is_eager():
+            return Reading(True, 0, self._meter.burst)
         if time.monotonic() >= self._rests_until:
             try:
                 return limits.spend(self._broker, self._meter, key, cost, patience_s)

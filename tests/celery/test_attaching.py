@@ -3,7 +3,7 @@
 import pytest
 from celery import Celery, chord
 
-from fairqueue import FairQueue, PolicyError
+from fairqueue import FairQueue, PolicyError, Pushback
 from fairqueue._broker.local import free_port
 
 pytestmark = pytest.mark.short
@@ -19,6 +19,7 @@ def test_a_broker_that_is_not_redis_is_refused_without_its_password():
     assert "secret" not in str(error.value)
 
 
+@pytest.mark.hook("Celery._preconf", "AMQP.Connection")
 def test_settings_that_are_loaded_later_are_used_and_checked(server):
     class Good:
         broker_url = server.url
@@ -77,3 +78,23 @@ def test_eager_mode_needs_no_redis(broker):
     assert chord([halve.s("a", 1), halve.s("a", 2)], total.s()).apply_async(deadline=5).get() == 3
     report = fq.fan_out([halve.s("a", 1), halve.s("a", 0)]).get()
     assert [item.status for item in report.items] == ["ok", "failed"]
+
+
+@pytest.mark.hook("Task.apply")
+def test_pushback_in_a_task_that_runs_in_place_is_its_failure():
+    app = make_app(broker="memory://")
+    app.conf.task_always_eager = True
+    fq = FairQueue(app)
+
+    @fq.task(shared=False)
+    def call():
+        raise Pushback(5)
+
+    assert (call.delay().state, call.delay().result.retry_after) == ("FAILURE", 5)
+    assert [item.status for item in fq.fan_out([call.s()]).get().items] == ["failed"]
+    for run in (call.delay().get, lambda: call.apply(throw=True)):
+        with pytest.raises(Pushback):
+            run()
+    app.conf.task_eager_propagates = True
+    with pytest.raises(Pushback):
+        call.delay()

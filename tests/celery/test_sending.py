@@ -131,6 +131,7 @@ def test_a_wrong_decorator_fails_where_it_is_written(options, message):
 
 
 @pytest.mark.parametrize("size", [1, 3, 250])
+@pytest.mark.hook("group.apply_async", "chord.apply_async")
 def test_refused_means_nothing_happened(fleet, size):
     policy = {"defaults": {"max_queued": size - 1, "rate": "1/h", "burst": 999, "quota": "999/day"}}
     tasks = fleet.setup(policy | {"queues": {"old": {"enabled": False}}})

@@ -1,4 +1,4 @@
-"""Runs Celery's own task and canvas tests on stock Redis and over fairqueue, and compares them.
+"""Runs Celery's own integration tests on stock Redis and over fairqueue, and compares them.
 
 They come from the source distribution of the installed Celery. Further arguments go to pytest.
 """
@@ -23,7 +23,7 @@ HERE = Path(__file__).parent
 CACHE = HERE.parents[1] / ".cache"
 # The tests that must differ are those that this page lists.
 DOCUMENTED = HERE.parents[1] / "docs" / "reference" / "compatibility.md"
-SUITES = ["t/integration/test_tasks.py", "t/integration/test_canvas.py"]
+SUITES = [f"t/integration/test_{name}.py" for name in ("tasks", "canvas", "inspect")]
 
 
 def fetch_source():

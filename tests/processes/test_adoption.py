@@ -40,6 +40,7 @@ def test_a_rollout_runs_old_and_new_work_once(fleet):
     fleet.drained()
 
 
+@pytest.mark.hook("Channel._q_for_pri")
 def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
     old = fleet.setup(fair=False)
     old.echo.apply_async(("later",), countdown=3600)
@@ -55,6 +56,7 @@ def test_tasks_in_the_stock_lists_keep_their_priority_order_and_eta(fleet):
 
 
 @pytest.mark.short
+@pytest.mark.hook("Channel._update_queue_cycle")
 def test_a_rollback_under_load_loses_nothing(fleet):
     policy = fleet.folder / "policy.toml"
     policy.write_text("[queues.celery]\nenabled = true\n")
@@ -74,6 +76,7 @@ def test_a_rollback_under_load_loses_nothing(fleet):
     assert fleet.drained().totals.ejected > 0
 
 
+@pytest.mark.hook("Channel._active_queues")
 def test_one_worker_serves_a_fair_queue_and_a_stock_one(fleet):
     tasks = fleet.setup({"queues": {"old": {"enabled": False}}})
     chained = (tasks.work.s("acme").set(queue="old") | tasks.echo.s()).delay()

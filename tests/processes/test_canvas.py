@@ -21,6 +21,9 @@ def metadata_of_all(fleet, key):
 
 
 @pytest.mark.parametrize("backend", ["redis", "file"])
+@pytest.mark.hook(
+    "_chain.apply_async", "Backend._call_task_errbacks", "Backend.on_chord_part_return"
+)
 def test_the_tenant_follows_every_kind_of_step(fleet, backend):
     (fleet.folder / "results").mkdir()
     t = fleet.setup(backend=backend == "redis" or f"file://{fleet.folder}/results")
@@ -119,6 +122,7 @@ def test_a_countdown_waits_in_the_broker_and_ages_from_when_it_is_due(fleet):
     assert not fleet.app.control.inspect(limit=1, timeout=20).scheduled().popitem()[1]
 
 
+@pytest.mark.hook("Signature.apply_async", "Task.replace")
 def test_started_work_passes_a_full_queue_and_new_work_does_not(fleet):
     t = fleet.setup({"defaults": {"max_queued": 2, "rate": "1/h", "burst": 100}})
     fleet.worker(slots=1)

@@ -85,6 +85,7 @@ def test_control_commands_and_events(fleet):
     listener.join(30)
 
 
+@pytest.mark.hook("Channel._size", "Channel._purge")
 def test_celery_purge_and_queue_length_see_the_fair_queue(fleet):
     tasks = fleet.setup()
     results = [tasks.work.delay("acme"), tasks.echo.apply_async(countdown=3600)]

@@ -112,6 +112,7 @@ def test_producers_and_workers_follow_a_sentinel_failover(tmp_path):
 
 @pytest.mark.short
 @pytest.mark.parametrize("backend", [False, True])
+@pytest.mark.hook("Channel._queue_bind")
 def test_a_full_redis_refuses_new_work_and_still_drains(fleet, backend):
     tasks = fleet.setup(backend=backend)
     tasks.echo.apply_async(deadline=0, countdown=1)

@@ -14,7 +14,7 @@ from kombu.exceptions import OperationalError
 
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._broker.tasks import NewTask
-from fairqueue._celery import tracing
+from fairqueue._celery import eager, tracing
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.publishing import canvas, results
 from fairqueue._celery.publishing.call import Call, read_call
@@ -40,6 +40,7 @@ class Publisher:
         self._celerys_send_task = app_hooks.replace_send_task(self._app, self.send_task)
         canvas.hook_canvas()
         results.hook_results()
+        eager.hook_eager_runs()
 
     def send_task(
         self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any
