@@ -40,3 +40,15 @@ def fleet(server, tmp_path):
     """An app on `server`, and the worker processes that the test starts."""
     with Fleet(server.url, tmp_path) as made:
         yield made
+
+
+@pytest.fixture(autouse=True)
+def patient_limiters(request, monkeypatch):
+    """On a busy machine a healthy Redis can miss the quarter second that limiters give it."""
+    if "impatient_limiters" not in request.fixturenames:
+        monkeypatch.setattr("fairqueue._app._LIMITER_TIMEOUT_S", 30)
+
+
+@pytest.fixture
+def impatient_limiters():
+    """Keeps the limiters' own timeout, for a test that freezes Redis."""

@@ -4,6 +4,7 @@ import contextlib
 import signal
 import threading
 import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -83,8 +84,7 @@ def test_silent_connections_cost_each_call_one_timeout(proxied, proxy):
 
 
 @pytest.mark.parametrize(("interval_s", "pings"), [(1, 1), (600, 0)])
-def test_health_check_interval_holds(fleet, monkeypatch, interval_s, pings):
-    monkeypatch.setattr("fairqueue._app._LIMITER_TIMEOUT_S", 30)
+def test_health_check_interval_holds(fleet, interval_s, pings):
     options = {"health_check_interval": interval_s}
     tasks = fleet.setup(backend=False, broker_transport_options=options)
     for call in (lambda: send_one(tasks), fleet.fq.limiter("api", rate="100/s").allow):
@@ -154,7 +154,7 @@ def test_another_clients_long_script_is_waited_out(fleet, send):
         pool.submit(fleet.redis.eval, "while true do end", 0)
         wait_for(is_busy)
         sent = pool.submit(send, tasks)
-        with pytest.raises(TimeoutError):
+        with pytest.raises(futures.TimeoutError):
             sent.result(1.3)
         watcher.script_kill()
         sent.result(60)
@@ -171,8 +171,10 @@ def failover(server, tmp_path):
         yield made
 
 
-def test_one_slow_limiter_call_moves_nothing_to_the_next_server(failover, server):
+@pytest.mark.usefixtures("impatient_limiters")
+def test_one_slow_limiter_call_moves_nothing_to_the_next_server(failover, server, monkeypatch):
     tasks = failover.setup(backend=False)
+    monkeypatch.setattr(client, "_SILENCE_S", 600)
     limiter = failover.fq.limiter("api", rate="100/s", on_error="closed")
     send_one(tasks)
     server.process.send_signal(signal.SIGSTOP)
@@ -183,6 +185,7 @@ def test_one_slow_limiter_call_moves_nothing_to_the_next_server(failover, server
     assert (failover.queue().queued, failover.second.keys()) == (2, [])
 
 
+@pytest.mark.usefixtures("impatient_limiters")
 def test_a_limiter_leaves_a_server_that_stays_silent(failover, server, monkeypatch):
     monkeypatch.setattr(client, "_SILENCE_S", 0.1)
     failover.setup(backend=False)
@@ -208,8 +211,7 @@ def test_a_lost_reply_is_not_answered_from_the_memory_of_refusals(proxied, proxy
     assert (proxy.losses_left, proxied.queue().queued) == (0, 1)
 
 
-def test_a_limiter_whose_reply_is_lost_is_charged_once(proxied, proxy, monkeypatch):
-    monkeypatch.setattr("fairqueue._app._LIMITER_TIMEOUT_S", 30)
+def test_a_limiter_whose_reply_is_lost_is_charged_once(proxied, proxy):
     proxied.setup(backend=False)
     limiter = proxied.fq.limiter("api", rate="3/h", on_error="closed")
     assert limiter.allow("key")

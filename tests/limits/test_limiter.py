@@ -110,6 +110,7 @@ def test_bad_input_names_its_cause(fq):
 
 
 @pytest.mark.parametrize("failure", [signal.SIGKILL, signal.SIGSTOP], ids=["dead", "frozen"])
+@pytest.mark.usefixtures("impatient_limiters")
 def test_on_error_decides_while_redis_is_away(server, make_fq, caplog, failure):
     fq = make_fq(server.url, clock=lambda: 1.8e9)
     warm = fq.limiter("warm", rate="99/h", on_error="closed")

@@ -159,7 +159,7 @@ def test_a_task_held_for_a_rate_limit_outlives_its_worker_and_keeps_its_deadline
     held = [tasks.add.delay(n, 0) for n in range(3)]
     assert tasks.echo.delay(1).get(30) == 1
     doomed.kill()
-    fleet.worker(slots=1, options={"add": {"rate_limit": "30/m"}})
+    fleet.worker(slots=1, options={"add": {"rate_limit": "15/m"}})
     assert [result.get(30) for result in held] == [0, 1, 2]
     late = tasks.add.apply_async((1, 1), deadline="300ms")
     wait_for(lambda: late.state == states.REVOKED)

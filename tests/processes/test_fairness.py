@@ -1,5 +1,6 @@
 """Real prefork workers share their time by weight, and bound and expire what waits."""
 
+import re
 import time
 from collections import Counter
 
@@ -15,41 +16,54 @@ def flood(tasks, tenant, count, seconds):
     group(tasks.work.s(tenant, seconds) for _ in range(count)).delay()
 
 
-def passed_by(fleet, tasks):
-    """How many of the flood's tasks start between a quiet tenant's publish and its start."""
-    tasks.work.delay("quiet")
-    before = len(fleet.starts())
-    started = fleet.starts(1, args="['quiet']")[-1]
-    return fleet.starts().index(started) - before
+def passed_by(fleet, worker, tasks):
+    """How many of the flood's tasks the worker takes between a quiet tenant's publish and its."""
+
+    def taken():
+        return re.findall(r"Task work\[(.+)\] received", worker.log)
+
+    quiet = tasks.work.delay("quiet").id
+    before = len(taken())
+    fleet.starts(1, id=quiet)
+    return taken().index(quiet) - before
 
 
-def shares(fleet, seconds):
-    """Each tenant's part of the worker time, over this long from when all were running."""
-    first = fleet.starts(1)[0]["at"]
-    wait_for(lambda: fleet.starts()[-1]["at"] > first + seconds + 1, 60)
-    assert all(tenant.queued for tenant in fleet.queue().tenants.values())
-    used = Counter()
-    for start, end, tenant in fleet.spans():
-        used[tenant] += max(0, min(end, first + seconds) - start)
-    return {tenant: 100 * time / used.total() for tenant, time in used.items()}
+def assert_time_follows(weights, fleet, runs, tolerance):
+    """Over the first `runs`, no tenant had more slot time for its weight than another.
+
+    A run holds its slot for longer than its function runs, and for less than the gap between its
+    neighbours in the same process. A busy machine widens that range, and does not move it.
+    """
+    wait_for(lambda: len(fleet.record("end")) >= runs + 40, 120)
+    ends = {row["id"]: row["at"] for row in fleet.record("end")}
+    starts, least, most = fleet.starts(), Counter(), Counter()
+    for place, row in enumerate(starts[:runs]):
+        before = [ends[one["id"]] for one in starts[:place] if one["pid"] == row["pid"]]
+        after = [one["at"] for one in starts[place + 1 :] if one["pid"] == row["pid"]]
+        began, ended = row["at"], ends.get(row["id"], row["at"])
+        tenant = row["metadata"]["tenant"]
+        least[tenant] += (ended - began) / weights[tenant]
+        most[tenant] += (min(after, default=ended) - max(before, default=began)) / weights[tenant]
+    assert least.keys() == weights.keys()
+    assert max(least.values()) <= min(most.values()) * (1 + tolerance), (least, most)
 
 
 @pytest.mark.short
 def test_a_quiet_tenant_passes_a_flood(fleet):
     tasks = fleet.setup(backend=False)
-    fleet.worker()
+    worker = fleet.worker()
     flood(tasks, "flood", 1000, 0.05)
     fleet.starts(20)
-    assert passed_by(fleet, tasks) <= 8
+    assert passed_by(fleet, worker, tasks) <= 8
 
 
 def test_it_passes_just_after_one_of_the_floods_tasks_took_ten_seconds(fleet):
     tasks = fleet.setup(backend=False)
-    fleet.worker()
+    worker = fleet.worker()
     slow = tasks.work.delay("flood", 10)
     flood(tasks, "flood", 1000, 0.05)
     wait_for(lambda: fleet.record("end", id=slow.id))
-    assert passed_by(fleet, tasks) <= 8
+    assert passed_by(fleet, worker, tasks) <= 8
     assert fleet.queue().queued > 100
 
 
@@ -60,7 +74,7 @@ def test_shares_follow_weights(fleet, workers):
     tasks = fleet.setup(policy, backend=False)
     fleet.workers(workers)
     group(tasks.work.s(name, 0.1) for _ in range(250 * workers) for name in weights).delay()
-    assert shares(fleet, 6) == pytest.approx({"a": 14.3, "b": 28.6, "c": 57.1}, abs=3)
+    assert_time_follows(weights, fleet, runs=240 * workers, tolerance=0.15)
 
 
 @pytest.mark.real_redis
@@ -69,7 +83,7 @@ def test_long_tasks_get_no_more_time_than_short_ones(fleet):
     flood(tasks, "long", 100, 0.4)
     flood(tasks, "short", 2000, 0.02)
     fleet.worker()
-    assert shares(fleet, 10) == pytest.approx({"long": 50, "short": 50}, abs=5)
+    assert_time_follows({"long": 1, "short": 1}, fleet, runs=900, tolerance=0.15)
 
 
 def test_charging_by_cost_ignores_run_time(fleet):
@@ -124,7 +138,7 @@ def test_a_live_task_does_not_wait_for_the_expired_to_be_reported(fleet):
 
 @pytest.mark.real_redis
 def test_one_round_trip_for_each_publish_and_each_finish(fleet):
-    tasks = fleet.setup(backend=False)
+    tasks = fleet.setup({"lease": "1h"}, backend=False)
     tasks.work.delay("acme")
 
     def scripts():

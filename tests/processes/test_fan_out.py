@@ -23,15 +23,26 @@ def report_sent_to_then(fleet):
     return ast.literal_eval(call["args"])[0]
 
 
-@pytest.mark.parametrize("slots", [2, 16])
-def test_time_in_the_queue_is_not_in_the_timeout(fleet, slots):
+def test_time_in_the_queue_is_not_in_the_timeout(fleet):
     tasks = fleet.setup(backend=False)
-    fleet.worker(slots=slots)
-    run = fleet.fq.fan_out((tasks.work.s(str(n), 0.5) for n in range(40)), width=8, timeout="1s")
+    fleet.worker(slots=1)
+    tasks.hold.delay("busy", "go")
+    fleet.starts(1)
+    run = fleet.fq.fan_out((tasks.work.s(str(n)) for n in range(40)), width=8, timeout="5s")
+    wait_for(lambda: fleet.queue().oldest_age > 5)
+    fleet.release("go")
     report = run.get(timeout=90)
     assert (report.ran, *counts(report)) == (40, 40, 0, 0, 0)
     assert [item.value for item in report.items] == [str(n) for n in range(40)]
-    assert most_at_once(fleet.spans()) == min(slots, 8)
+
+
+def test_no_more_than_the_width_run_at_once(fleet):
+    tasks = fleet.setup(backend=False)
+    fleet.worker(slots=12)
+    run = fleet.fq.fan_out((tasks.hold.s(str(n), "go") for n in range(40)), width=8, timeout=None)
+    fleet.starts(8)
+    fleet.release("go")
+    assert (run.get(timeout=90).ok, most_at_once(fleet.spans())) == (40, 8)
 
 
 def test_with_a_barrier_no_wave_overlaps_the_last(fleet):
@@ -51,7 +62,7 @@ def test_each_item_has_its_own_outcome_and_a_hung_one_frees_its_slot(fleet, pool
     fleet.worker("-P", pool, slots=1)
     items = [tasks.end_by.s("acme", how) for how in ("hang", "error", "retry", "fine")]
     items.append(tasks.send.s("acme", tasks.add.s(1, 2) | tasks.add.s(4), "replace"))
-    report = fleet.fq.fan_out(items, width=1, timeout="1s", then=tasks.echo.s()).get(timeout=30)
+    report = fleet.fq.fan_out(items, width=1, timeout="4s", then=tasks.echo.s()).get(timeout=30)
     assert [item.status for item in report.items] == ["timed_out", "failed", "ok", "ok", "ok"]
     assert (report.items[1].error, report.items[4].value) == ("ValueError: on purpose", 7)
     assert report_sent_to_then(fleet) == report.model_dump()
@@ -61,7 +72,7 @@ def test_each_item_has_its_own_outcome_and_a_hung_one_frees_its_slot(fleet, pool
 def test_a_thread_that_cannot_be_ended_is_reported_and_keeps_its_slot(fleet, pool):
     tasks = fleet.setup()
     fleet.worker("-P", pool, slots=2)
-    run = fleet.fq.fan_out([tasks.hold.s("acme", "go"), tasks.work.s("acme")], width=1, timeout=1)
+    run = fleet.fq.fan_out([tasks.hold.s("acme", "go"), tasks.work.s("acme")], width=1, timeout=4)
     wait_for(lambda: run.progress().timed_out)
     assert (run.progress().waiting, fleet.queue().running) == (1, 1)
     fleet.release("go")
@@ -78,8 +89,8 @@ def test_past_the_deadline_the_rest_never_start(fleet):
     tasks = fleet.setup()
     fleet.worker(slots=2)
     items = [tasks.work.s("acme", 0.5) for _ in range(40)]
-    report = fleet.fq.fan_out(items, timeout="5s", deadline="2s", then=tasks.echo.s()).get(30)
-    assert 0 < report.ran == report.ok <= 10
+    report = fleet.fq.fan_out(items, timeout="1m", deadline="4s", then=tasks.echo.s()).get(30)
+    assert 0 < report.ran == report.ok <= 18
     assert report.never_started == 40 - report.ran
     assert report_sent_to_then(fleet)["ran"] == len(fleet.starts(task="work")) == report.ran
 

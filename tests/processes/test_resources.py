@@ -69,7 +69,9 @@ def test_workers_and_callers_together_keep_to_the_limit(fleet):
 
 
 def test_tenants_share_a_scarce_resource_by_weight(fleet):
-    tasks = fleet.setup({"resources": {"llm": {"limit": 2}}, "tenants": {"big": {"weight": 3}}})
+    policy = {"resources": {"llm": {"limit": 2}}, "tenants": {"big": {"weight": 3}}}
+    # Charged by cost, the counts are the same however long the machine takes over each task.
+    tasks = fleet.setup(policy | {"queues": {"celery": {"charge": "cost"}}})
     group(tasks.ask.s(tenant, 0.1) for _ in range(100) for tenant in ("big", "small")).delay()
     fleet.worker()
     served = Counter(row["metadata"]["tenant"] for row in fleet.starts(80)[:80])
