@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import codecs
+import json
 import logging
 import os
 import re
@@ -26,9 +26,9 @@ logger = logging.getLogger("fairqueue")
 _RECHECK_S = 0.25
 
 
-def _decode(data: bytes) -> str:
-    is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if is_utf16 else "utf-8-sig"))
+def _read_text(path: Path) -> str:
+    data = path.read_bytes()
+    text = re.sub(r"\r\n?", "\n", data.decode(json.detect_encoding(data)))
     # Text that was copied from a web page has no-break spaces, which look like any other.
     return re.sub(r"(?m)^[\w \t\xa0-]*=[ \t\xa0]*", lambda key: key[0].replace("\xa0", " "), text)
 
@@ -43,7 +43,7 @@ def _named(origin: object, keys: Mapping[str, Any]) -> Policy:
 
 def read_policy(path: Path) -> Policy:
     try:
-        keys = tomllib.loads(_decode(path.read_bytes()))
+        keys = tomllib.loads(_read_text(path))
     except OSError as error:
         raise PolicyError(f"{path}: cannot read the policy: {error.strerror}") from None
     except UnicodeError as error:

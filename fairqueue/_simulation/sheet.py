@@ -1,14 +1,16 @@
-"""Finds the table in an exported file: its encoding, its separator, its header and its rows."""
+"""Finds the table in an exported file: its separator, its header and its rows."""
 
 from __future__ import annotations
 
-import codecs
 import csv
 import io
+import json
 import re
 from collections.abc import Iterator
 from decimal import Decimal
 from typing import NamedTuple
+
+from bs4 import UnicodeDammit
 
 REQUIRED = ("arrival", "tenant", "duration")
 HEADER = "arrival_s,tenant,duration_s"
@@ -51,15 +53,9 @@ class Sheet(NamedTuple):
 
 
 def _decode(data: bytes) -> str:
-    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        text = data.decode("utf-16", errors="replace")
-    elif b"\0" in data[:2]:
-        text = data.decode("utf-16-le" if data[0] else "utf-16-be", errors="replace")
-    else:
-        try:
-            text = data.decode()
-        except UnicodeError:
-            text = data.decode("cp1252", errors="backslashreplace")
+    # The candidates are named, since a guess from statistics misreads short files.
+    encodings = [json.detect_encoding(data), "cp1252", "latin-1"]
+    text = UnicodeDammit(data, user_encodings=encodings).unicode_markup or ""
     if "\0" in text:
         raise TraceError("this is not a text file; unpack it, or save it as CSV")
     return text.replace("\ufeff", "").rstrip("\x1a")

@@ -59,12 +59,23 @@ def typed_loosely(text):
     [
         GOOD.encode("utf-8-sig"),
         GOOD.encode("utf-16"),
+        f"\ufeff{GOOD}".encode("utf-16-be"),
+        GOOD.encode("utf-16-le"),
         GOOD.replace("\n", "\r\n").encode(),
         GOOD.replace("\n", "\r").encode(),
         GOOD.replace("t = ", "t\xa0=\xa0").encode(),
         typed_loosely(GOOD).encode(),
     ],
-    ids=["BOM", "UTF-16", "CRLF", "CR", "no-break spaces", "loose"],
+    ids=[
+        "BOM",
+        "UTF-16",
+        "UTF-16BE",
+        "UTF-16 with no BOM",
+        "CRLF",
+        "CR",
+        "no-break spaces",
+        "loose",
+    ],
 )
 def test_every_form_of_a_file_is_the_same_policy(path, saved):
     path.write_bytes(saved)

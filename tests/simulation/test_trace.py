@@ -60,6 +60,16 @@ def test_a_bad_trace_says_where_and_why(read, data, message):
         read(data)
 
 
+@pytest.mark.parametrize("ending", ["", "\x1a"], ids=["plain", "DOS"])
+@pytest.mark.parametrize("tenant", ["é", "Ã", "™", "ÿþ", "“€5”", "a\x07"])
+@pytest.mark.parametrize(
+    "encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"]
+)
+def test_one_short_row_keeps_its_tenant_in_any_encoding(read, encoding, tenant, ending):
+    (task,) = read(f"{HEADER}0,{tenant},1\n{ending}".encode(encoding)).tasks
+    assert task.tenant == tenant
+
+
 def test_options_settle_what_is_ambiguous(read):
     trace = read(HEADER + '01/02/2026,a,"1,234"\n', mark="comma", order="dmy")
     assert (trace.begins_at_s, trace.tasks[0].duration_us) == (1_769_904_000, 1_234_000)
