@@ -3,9 +3,18 @@
 from __future__ import annotations
 
 import math
+import time
+from datetime import datetime, timezone
 from typing import Any
 
 from celery.exceptions import Ignore
+
+# A deep debt on a slow rate can end later than a `datetime` can hold.
+_LATEST_S = datetime(9999, 1, 1, tzinfo=timezone.utc).timestamp()
+
+
+def utc_time(unix_s: float) -> datetime:
+    return datetime.fromtimestamp(min(_LATEST_S, unix_s), timezone.utc)
 
 
 class PolicyError(ValueError):
@@ -21,6 +30,9 @@ class Refused(Exception):
 
     `retry_after` and `window` are seconds. `limit` and `remaining` are in the unit of whatever
     refused: cost for a rate or a quota, tasks or bytes for a bound.
+
+    `retry_after` includes jitter. `exact_wait` is the same wait without it, and `retry_at` is the
+    moment at which that wait ends.
     """
 
     _default_reason = "refused"
@@ -36,6 +48,8 @@ class Refused(Exception):
         limit: float | None = None,
         remaining: float | None = None,
         window: float | None = None,
+        exact_wait: float | None = None,
+        retry_at: datetime | None = None,
     ) -> None:
         super().__init__(message)
         self.reason = reason or self._default_reason
@@ -44,6 +58,11 @@ class Refused(Exception):
         self.limit = limit
         self.remaining = remaining
         self.window = window
+        self._exact_wait_s = exact_wait
+        wait_s = retry_after if exact_wait is None else exact_wait
+        if retry_at is None and wait_s is not None:
+            retry_at = utc_time(time.time() + wait_s)
+        self.retry_at = retry_at
 
     @property
     def http_status(self) -> int:
@@ -54,15 +73,15 @@ class Refused(Exception):
         """`Retry-After`, and for a rate or a quota the IETF draft's `RateLimit` fields."""
         if self.retry_after is None:
             return {}
-        wait_s = max(1, math.ceil(self.retry_after))
-        headers = {"Retry-After": str(wait_s)}
+        headers = {"Retry-After": str(max(1, math.ceil(self.retry_after)))}
         if self.limit is not None and self.window is not None:
             # The fields hold whole numbers, so a window such as 250 ms is scaled up to a second.
             window_s = math.ceil(self.window)
             quota = math.floor(self.limit * window_s / self.window)
             remaining = max(0, math.floor(self.remaining or 0))
+            wait_s = self.retry_after if self._exact_wait_s is None else self._exact_wait_s
             headers["RateLimit-Policy"] = f'"{self.reason}";q={quota};w={window_s}'
-            headers["RateLimit"] = f'"{self.reason}";r={remaining};t={wait_s}'
+            headers["RateLimit"] = f'"{self.reason}";r={remaining};t={max(1, math.ceil(wait_s))}'
         return headers
 
 

@@ -1,6 +1,7 @@
 """Refusals cross processes, and turn into HTTP answers."""
 
 import pickle
+import time
 
 import pytest
 
@@ -43,6 +44,15 @@ def test_headers_follow_the_ietf_draft():
 def test_headers_hold_whole_numbers_for_a_short_window():
     headers = RateLimited(retry_after=0.01, limit=5, window=0.25).headers()
     assert (headers["Retry-After"], headers["RateLimit-Policy"]) == ("1", '"rate";q=20;w=1')
+
+
+def test_retry_at_follows_from_the_wait():
+    before = time.time()
+    error = RateLimited(retry_after=90, exact_wait=60, limit=1, window=60)
+    assert before + 59.999 <= error.retry_at.timestamp() <= time.time() + 60.001
+    assert (error.headers()["Retry-After"], error.headers()["RateLimit"][-4:]) == ("90", "t=60")
+    assert RateLimited(retry_after=1e20).retry_at.year == 9999
+    assert RateLimited().retry_at is None
 
 
 def test_a_bound_is_not_described_as_a_rate():

@@ -52,11 +52,12 @@ _KINDS: dict[str, tuple[type[errors.Refused], str]] = {
 }
 # It keeps no state, so forked processes do not all draw the same numbers.
 _jitter = random.SystemRandom()
+_MAX_JITTER_S = 30.0
 
 
 def with_jitter(wait_s: float) -> float:
-    """Callers that are given one exact hint come back as one herd."""
-    return wait_s * (1 + _jitter.random())
+    """The wait and a random extra, so that refused callers do not all come back at once."""
+    return wait_s + min(wait_s, _MAX_JITTER_S) * _jitter.random()
 
 
 class Verdict(NamedTuple):
@@ -69,14 +70,19 @@ class Verdict(NamedTuple):
     limit: float | None = None
     amount: float | None = None
     window_s: float | None = None
+    # When the wait ends, as Unix time by Redis's clock.
+    retry_at_s: float | None = None
 
     @classmethod
     def parse(cls, reply: list[bytes]) -> Verdict:
-        wait_ms, limit, amount, window_ms = (float(word) if word else None for word in reply[3:])
-        names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
-        return cls(
-            *names, wait_ms and wait_ms / 1000, limit, amount, window_ms and window_ms / 1000
+        wait_ms, limit, amount, window_ms, retry_at_ms = (
+            float(word) if word else None for word in reply[3:8]
         )
+        wait_s, window_s, retry_at_s = (
+            ms and ms / 1000 for ms in (wait_ms, window_ms, retry_at_ms)
+        )
+        names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
+        return cls(*names, wait_s, limit, amount, window_s, retry_at_s)
 
     def to_error(self) -> errors.Refused:
         kind, text = _KINDS[self.reason]
@@ -90,6 +96,8 @@ class Verdict(NamedTuple):
             limit=self.limit,
             remaining=None if retry_after is None else self.amount,
             window=self.window_s,
+            exact_wait=self.wait_s,
+            retry_at=None if self.retry_at_s is None else errors.utc_time(self.retry_at_s),
         )
 
 

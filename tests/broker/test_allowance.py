@@ -114,6 +114,31 @@ def test_hints_are_spread_from_the_true_wait_to_twice_that(world):
     assert max(Counter(map(int, hints)).values()) < 70
 
 
+def test_a_long_wait_gets_little_jitter_and_is_also_given_exactly(world):
+    resets_at, wait_s = datetime(2027, 2, 1, tzinfo=timezone.utc), 544_320  # 6.3 days.
+    world.configure(defaults={"quota": "1/month"})
+    world.t = resets_at.timestamp() - EPOCH - wait_s
+    world.send()
+    verdict = world.send()
+    errors = [verdict.to_error() for _ in range(300)]
+    extras = sorted(int(error.headers()["Retry-After"]) - wait_s for error in errors)
+    assert 0 <= extras[0] < 5 and 25 < extras[-1] <= 30
+    assert {error.headers()["RateLimit"] for error in errors} == {f'"quota";r=0;t={wait_s}'}
+    assert {error.retry_at for error in errors} == {resets_at}
+
+
+@pytest.mark.parametrize("limit", [{"rate": "3/7s", "burst": 1}, {"quota": "1/hour"}])
+def test_work_passes_at_retry_at_and_not_before(world, limit):
+    world.configure(defaults=limit)
+    world.t = 0.123456
+    world.send()
+    retry_at = world.send().to_error().retry_at
+    world.t = retry_at.timestamp() - EPOCH - 0.002
+    assert world.send().to_error().retry_at == retry_at
+    world.t = retry_at.timestamp() - EPOCH
+    assert world.send() is None
+
+
 def test_a_remembered_no_spares_redis_is_counted_and_soon_forgotten(world):
     world.configure(defaults={"rate": "1/h"})
     world.send()

@@ -1,12 +1,13 @@
 -- Whether new work may enter. A claim is all that one publish asks for one tenant in one queue.
--- A refusal is {reason, queue, tenant, wait, limit, remaining, window}, all as text.
+-- A refusal is {reason, queue, tenant, wait, limit, remaining, window, when the wait ends}, all as
+-- text.
 --@include allowance
 --@include arrivals
 --@include shedding
 
 local function refusal(t, reason, wait, limit, remaining, window)
   return { reason, t.q.name, t.id, tostring(wait or ''), tostring(limit or ''),
-    tostring(remaining or ''), tostring(window or '') }
+    tostring(remaining or ''), tostring(window or ''), tostring(wait and ceil(exact_now + wait) or '') }
 end
 
 -- The last tenth of a queue's bound is for tenants that hold under a hundredth of it, or nothing.
