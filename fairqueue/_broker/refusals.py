@@ -50,6 +50,21 @@ _KINDS: dict[str, tuple[type[errors.Refused], str]] = {
         "elsewhere, and pass a reference",
     ),
 }
+# The text for work that is larger than a bound, by the bound's name.
+_TOO_LARGE = {
+    "tenant": (
+        "{asked:,.0f} tasks at once can never fit: the max_queued of tenant {tenant!r} is "
+        "{limit:,.0f}; send them in smaller parts"
+    ),
+    "queue": (
+        "{asked:,.0f} tasks at once can never fit: the max_queued of queue {queue!r} is "
+        "{limit:,.0f}, and its last tenth is kept for small tenants; send them in smaller parts"
+    ),
+    "queue_bytes": (
+        "{asked:,.0f} bytes at once can never fit: the max_queued_bytes of queue {queue!r} is "
+        "{limit:,.0f}, and its last tenth is kept for small tenants; send less at a time"
+    ),
+}
 # It keeps no state, so forked processes do not all draw the same numbers.
 _jitter = random.SystemRandom()
 _MAX_JITTER_S = 30.0
@@ -72,6 +87,8 @@ class Verdict(NamedTuple):
     window_s: float | None = None
     # When the wait ends, as Unix time by Redis's clock.
     retry_at_s: float | None = None
+    # The bound that the work can never fit, if that is the cause.
+    bound: str | None = None
 
     @classmethod
     def parse(cls, reply: list[bytes]) -> Verdict:
@@ -82,10 +99,13 @@ class Verdict(NamedTuple):
             ms and ms / 1000 for ms in (wait_ms, window_ms, retry_at_ms)
         )
         names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
-        return cls(*names, wait_s, limit, amount, window_s, retry_at_s)
+        bound = reply[8].decode() if reply[8:] else None
+        return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound)
 
     def to_error(self) -> errors.Refused:
         kind, text = _KINDS[self.reason]
+        if self.bound:
+            text = _TOO_LARGE[self.bound]
         retry_after = None if self.wait_s is None else with_jitter(self.wait_s)
         message = text.format(**self._asdict(), window=self.window_s, asked=self.amount)
         return kind(

@@ -1,6 +1,7 @@
 """Bounds, whole groups and repeated publishes."""
 
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -92,6 +93,59 @@ def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
     assert [t.id for t in started if t.tenant == "b"] == [t.task_id for t in group[1:-1]]
     world.finish(*started)
     world.assert_clean()
+
+
+@pytest.mark.parametrize(
+    ("policy", "sizes", "says"),
+    [
+        ({"defaults": {"max_queued": 200}}, [250], "250 tasks .* tenant 't0' is 200"),
+        ({"defaults": {"max_queued": 0}}, [2], "2 tasks .* tenant 't0' is 0"),
+        ({"queues": {"q": {"max_queued": 20}}}, [21], "21 tasks .* queue 'q' is 20"),
+        ({"queues": {"q": {"max_queued": 20}}}, [19], "19 tasks .* last tenth"),
+        ({"queues": {"q": {"max_queued": 20}}}, [1] * 21, "21 tasks .* queue 'q' is 20"),
+        ({"queues": {"q": {"max_queued_bytes": 5000}}}, [3, 3], "max_queued_bytes .* is 5,000"),
+        ({"queues": {"q": {"max_queued_bytes": 500}}}, [1], "max_queued_bytes .* is 500"),
+    ],
+)
+def test_work_that_can_never_fit_a_bound_is_not_told_to_retry(world, policy, sizes, says):
+    world.configure(**policy)
+    tenants = [f"t{n}" for n, size in enumerate(sizes) for _ in range(size)]
+    group = [world.new_task(tenant, payload=bytes(1000)) for tenant in tenants]
+    error = world.publish(group, whole=True).to_error()
+    assert isinstance(error, CostTooHigh) and re.search(says, str(error))
+    assert (error.retry_after, error.retry_at, error.headers()) == (None, None, {})
+    assert world.counts() == {f"refused:{error.reason}": 1}
+    assert not world.redis.keys("*batch*")
+
+
+@pytest.mark.parametrize(
+    ("policy", "size"),
+    [({"defaults": {"max_queued": 20}}, 20), ({"queues": {"q": {"max_queued": 20}}}, 18)],
+)
+def test_a_group_that_fits_an_empty_queue_is_told_to_retry(world, policy, size):
+    world.configure(**policy)
+    world.send()
+    group = [world.new_task() for _ in range(size)]
+    assert isinstance(world.publish(group, whole=True).to_error(), QueueFull)
+    world.drain()
+    assert world.publish(group, whole=True) is None
+
+
+@pytest.mark.parametrize(
+    "table", [{"defaults": {"max_queued": 0}}, {"queues": {"q": {"max_queued": 0}}}]
+)
+def test_one_task_against_a_bound_of_zero_finds_the_queue_full(world, table):
+    world.configure(**table)
+    assert isinstance(world.send().to_error(), QueueFull)
+
+
+@pytest.mark.parametrize("passing", [{"rate": "1/h"}, {"max_queued": 1}])
+@pytest.mark.parametrize("lasting", [{"max_queued": 2}, {"quota": "2/day"}])
+def test_a_refusal_that_lasts_comes_before_one_that_passes(world, passing, lasting):
+    world.configure(tenants={"a": passing, "b": lasting})
+    world.send("a")
+    error = world.publish(map(world.new_task, "abbb"), whole=True).to_error()
+    assert (type(error), error.tenant) == (CostTooHigh, "b")
 
 
 def test_a_staged_group_is_out_of_sight_and_expires_if_its_producer_dies(world):

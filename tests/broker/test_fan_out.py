@@ -109,7 +109,7 @@ def test_then_is_reported_once_and_enqueued_once(world):
 
 def test_a_run_counts_toward_its_tenants_bound_and_is_refused_whole(world):
     world.configure(defaults={"max_queued": 5})
-    assert fan_out(world, [0] * 6, width=1).reason == "tenant_full"
+    assert fan_out(world, [0] * 6, width=1).reason == "cost"
     assert runs.read_state(world.broker, "run") is None
     assert fan_out(world, [0] * 5, width=1) is None
     assert world.send().reason == "tenant_full"

@@ -35,6 +35,20 @@ def test_tokens_are_spent_by_cost(fleet):
         tasks.work.apply_async(("other",), cost=11)
 
 
+def test_a_batch_past_max_queued_fails_at_once_even_with_block(fleet):
+    tasks = fleet.setup({"defaults": {"max_queued": 200}})
+    items = [tasks.work.s("acme") for _ in range(250)]
+    for send in (
+        lambda: group(items).apply_async(block="1h"),
+        lambda: chord(items, tasks.echo.s()).delay(),
+        lambda: fleet.fq.fan_out(items),
+    ):
+        with pytest.raises(CostTooHigh, match="250 tasks at once can never fit") as refused:
+            send()
+        assert (refused.value.http_status, refused.value.limit) == (413, 200)
+    assert tenants(fleet) == {}
+
+
 class Plan(str, enum.Enum):
     PRO = "pro"
 
@@ -138,7 +152,7 @@ def test_refused_means_nothing_happened(fleet, size):
     members = [tasks.work.s("acme") for _ in range(size)]
     stock = tasks.echo.s().set(queue="old")
     for publish in [members[0].delay] if size == 1 else [chord([stock, *members], tasks.total.s())]:
-        with pytest.raises(QueueFull):
+        with pytest.raises(QueueFull if size == 1 else CostTooHigh):
             publish()
     wait_for(lambda: not fleet.redis.pubsub_channels())
     bookkeeping = ("_kombu", "{fq}:meta", "{fq}:rules", "{fq}:queues", "{fq}:q:celery:refused")

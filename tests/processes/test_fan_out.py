@@ -6,7 +6,7 @@ import tracemalloc
 import pytest
 from celery import exceptions, group
 
-from fairqueue import QueueFull
+from fairqueue import CostTooHigh, QueueFull
 from tests.support.fleet import most_at_once
 from tests.support.waiting import wait_for
 
@@ -132,7 +132,7 @@ def test_a_run_outlives_its_caller_and_a_worker(fleet, acks_late):
 
 def test_a_run_is_admitted_whole_or_refused_whole(fleet):
     tasks = fleet.setup({"defaults": {"max_queued": 150}})
-    with pytest.raises(QueueFull):
+    with pytest.raises(CostTooHigh):
         fleet.fq.fan_out(tasks.work.s("acme") for _ in range(151))
     with pytest.raises(TypeError, match="one task's signature"):
         fleet.fq.fan_out(

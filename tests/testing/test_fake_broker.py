@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from celery import Celery, chord, exceptions, group
 
-from fairqueue import FairQueue, QueueFull, RateLimited
+from fairqueue import CostTooHigh, FairQueue, QueueFull, RateLimited
 from fairqueue.testing import FakeBroker, fake_broker  # noqa: F401
 from tests.support.fleet import assert_balanced
 
@@ -54,7 +54,7 @@ def test_refusals_are_real_and_follow_the_clock(fleet, broker):
 
 
 def test_a_group_is_refused_whole(fleet):
-    with pytest.raises(QueueFull):
+    with pytest.raises(CostTooHigh):
         group(fleet.tasks.work.s("small") for _ in range(2)).delay()
     assert fleet.queue().queued == 0
 

@@ -39,6 +39,7 @@ if mode == 'started' then
 else
   local refused = find_refusal(claims, bills, mode == 'whole')
   if refused then
+    refused = find_lasting_refusal(claims, bills, mode == 'whole') or refused
     write_even_if_full()
     if counts then
       count_refusals(load_queue(refused[2]), refused[3], refused[1], 1)

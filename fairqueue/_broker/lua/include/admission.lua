@@ -1,6 +1,7 @@
 -- Whether new work may enter. A claim is all that one publish asks for one tenant in one queue.
 -- A refusal is {reason, queue, tenant, wait, limit, remaining, window, when the wait ends}, all as
--- text.
+-- text. Work that can never pass has no wait, and what it asked for in place of `remaining`. If a
+-- bound is the cause, the bound's name follows.
 --@include allowance
 --@include arrivals
 --@include shedding
@@ -67,6 +68,41 @@ local function bills_for(claims)
     end
   end
   return bills
+end
+
+-- The refusal for work that no wait would help: it would not pass even with every queue empty.
+local function find_lasting_refusal(claims, bills, is_whole)
+  local function too_large(t, reason, bound_name, bound, amount)
+    local refused = refusal(t, reason, nil, bound, amount)
+    refused[#refused + 1] = bound_name
+    return refused
+  end
+  for _, charge in ipairs(rules.dry_run and {} or bills) do
+    local refused = check_allowance(charge, is_whole)
+    if refused and refused[1] == 'cost' then
+      return refused
+    end
+  end
+  -- A max_queued of 0 is how an operator closes a queue for a while, so one task may try again.
+  local is_single = #claims == 1 and claims[1].tasks == 1
+  local tasks_in, bytes_in = {}, {}
+  for _, part in ipairs(claims) do
+    local t, q = part.t, part.t.q
+    local tasks, bytes = tasks_in[q] or 0, bytes_in[q] or 0
+    tasks_in[q], bytes_in[q] = tasks + part.tasks, bytes + part.bytes
+    local bound = settings_of(t.id).max_queued
+    if not is_single and bound and part.tasks > bound then
+      return too_large(t, 'cost', 'tenant', bound, part.tasks)
+    end
+    bound = q.rules.max_queued
+    if not is_single and is_past_bound(bound, tasks, 0, part.tasks, part.tasks) then
+      return too_large(t, 'cost', 'queue', bound, tasks_in[q])
+    end
+    bound = q.rules.max_queued_bytes
+    if bound and is_past_bound(bound, bytes, 0, part.bytes, part.tasks) then
+      return too_large(t, 'message_size', 'queue_bytes', bound, bytes_in[q])
+    end
+  end
 end
 
 local function find_refusal(claims, bills, is_whole)
