@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import re
 import traceback
 from collections.abc import Iterator
@@ -30,6 +31,32 @@ _INSTALLED = re.compile(r"site-packages|dist-packages|^<")
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 yes_option = click.option("-y", "--yes", is_flag=True, help="Do not ask first.")
+
+
+class Count(click.IntRange):
+    """A whole number from `least` up. A huge one means "all", and is cut to what Redis can read."""
+
+    name = "whole number"
+
+    def __init__(self, least: int) -> None:
+        super().__init__(least)
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
+        return min(int(super().convert(value, param, ctx)), 10**9)
+
+
+class Number(click.FloatRange):
+    """A number in a range. Click's own type lets "nan" through, since it compares with nothing."""
+
+    name = "number"
+
+    def convert(
+        self, value: Any, param: click.Parameter | None, ctx: click.Context | None
+    ) -> float:
+        number = float(super().convert(value, param, ctx))
+        if math.isnan(number):
+            self.fail(f"{value} is not a number from {self.min} to {self.max}.", param, ctx)
+        return number
 
 
 def valid_tenant(text: str) -> str:

@@ -7,6 +7,7 @@ import click
 from fairqueue._broker import admin
 from fairqueue._cli import dead_letters
 from fairqueue._cli.common import (
+    Count,
     Failure,
     confirm,
     fair_queue,
@@ -33,7 +34,7 @@ def dead() -> None:
 @dead.command("list")
 @click.option(
     "--limit",
-    type=click.IntRange(0),
+    type=Count(0),
     metavar="N",
     help="The newest N, or 0 for all.  [default: 50, or all with --json]",
 )

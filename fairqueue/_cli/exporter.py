@@ -9,7 +9,7 @@ import signal
 import click
 from prometheus_client import CollectorRegistry, start_http_server
 
-from fairqueue._cli.common import Failure, fair_queue
+from fairqueue._cli.common import Count, Failure, fair_queue
 from fairqueue.monitoring import Collector
 
 
@@ -31,7 +31,7 @@ from fairqueue.monitoring import Collector
 )
 @click.option(
     "--tenants",
-    type=click.IntRange(1),
+    type=Count(1),
     default=10,
     metavar="N",
     show_default=True,

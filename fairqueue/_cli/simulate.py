@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fairqueue._broker.local import NoLocalServerError
-from fairqueue._cli.common import Failure, fair_queue, json_option, print_json
+from fairqueue._cli.common import Count, Failure, fair_queue, json_option, print_json
 from fairqueue._cli.demo import OutputFile, embedded_option, stopping_as_on_ctrl_c
 from fairqueue._policy import units
 from fairqueue._policy.model import Policy
@@ -63,14 +63,16 @@ def _check_plot(_context: object, _option: object, path: Path | None) -> Path | 
 )
 @click.option(
     "--slots",
-    type=click.IntRange(1),
+    type=Count(1),
+    metavar="N",
     required=True,
     help="The slots of all workers together, except those of patient queues.",
 )
 @click.option(
     "--top",
-    type=click.IntRange(0),
+    type=Count(0),
     default=10,
+    metavar="N",
     show_default=True,
     help="How many tenants to list, from the one with the most work.",
 )
@@ -168,7 +170,7 @@ def _summing_up(recorder: Recorder, path: Path) -> Iterator[None]:
     callback=_seconds,
     help="Stop after this long, such as 10m. By default it runs until Ctrl-C.",
 )
-@click.option("--limit", type=click.IntRange(1), help="Stop after this many tasks have run.")
+@click.option("--limit", type=Count(1), metavar="N", help="Stop after this many tasks have run.")
 @click.option("--force", is_flag=True, help="Overwrite the file if it exists.")
 def record(path: Path, duration: float, limit: int | None, force: bool) -> None:
     """Write a trace of the live system, for `simulate`.

@@ -8,6 +8,7 @@ import click
 
 from fairqueue._cli import tables
 from fairqueue._cli.common import (
+    Count,
     Failure,
     fair_queue,
     json_option,
@@ -25,7 +26,7 @@ from fairqueue.monitoring._why import reasons
 @click.command()
 @click.option(
     "--tenants",
-    type=click.IntRange(0),
+    type=Count(0),
     metavar="N",
     help="How many tenants to list for each queue.  [default: 10, or 1000 with --json]",
 )

@@ -15,7 +15,15 @@ from rich.live import Live
 
 from fairqueue._broker.stats import Stats
 from fairqueue._cli import tables
-from fairqueue._cli.common import Failure, fair_queue, json_option, print_json, session
+from fairqueue._cli.common import (
+    Count,
+    Failure,
+    Number,
+    fair_queue,
+    json_option,
+    print_json,
+    session,
+)
 from fairqueue.monitoring._shares import LiveShares
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import span
@@ -70,13 +78,13 @@ class _Screen:
 @click.command()
 @click.option(
     "--interval",
-    type=click.FloatRange(0.1, 3600),
+    type=Number(0.1, 3600),
     default=1.0,
     metavar="SECONDS",
     show_default=True,
     help="The time between readings.",
 )
-@click.option("--count", type=click.IntRange(1), metavar="N", help="Stop after N readings.")
+@click.option("--count", type=Count(1), metavar="N", help="Stop after N readings.")
 @json_option
 def top(interval: float, count: int | None, as_json: bool) -> None:
     """Watch queues and tenants live.
