@@ -10,5 +10,5 @@ class Aimd(Controller):
     _BACKOFF = 0.9
 
     def _on_success(self, sample: Sample) -> None:
-        if self._is_current(sample) and self._may_grow(sample.in_flight):
+        if self._is_current(sample) and self._is_in_use(sample.in_flight):
             self._move(self._estimate + 1, sample.at_s)

@@ -107,7 +107,8 @@ class Controller(ABC):
     def _is_current(self, sample: Sample) -> bool:
         return started_since(sample, self._changed_s) and sample.in_flight <= self.limit
 
-    def _may_grow(self, in_flight: int) -> bool:
+    def _is_in_use(self, in_flight: int) -> bool:
+        """With under half of the limit in use, latency cannot show if it is too high or too low."""
         return in_flight * 2 >= self.limit
 
     def _move(self, estimate: float, at_s: float) -> None:

@@ -2,6 +2,7 @@
 
 A controller that takes its baseline under load mistakes overload for health. So the baseline is
 measured in a probe, with the limit held at `min_limit`: at the start, and now and then.
+If the load is that light anyway when a later probe is due, the limit is left where it is.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ class BaselineController(Controller):
     )
 
     _baseline_s = 0.0
-    _next_probe_s: float | None = None  # None while a probe is under way.
+    _next_probe_s: float | None = None  # None while a probe holds the limit down.
     _probe_from_s: float | None = None
     _probe_count = 0
     _probe_total_s = 0.0
@@ -51,11 +52,14 @@ class BaselineController(Controller):
         sample = sample._replace(latency_s=max(sample.latency_s, _MIN_LATENCY_S))
         if self._next_probe_s is None:
             self._probe(sample)
-        elif sample.at_s >= self._next_probe_s:
+        elif sample.at_s < self._next_probe_s:
+            self._on_latency(sample)
+        elif sample.in_flight <= self._min_limit:
+            self._probe(sample)
+        else:
             self._next_probe_s = None
             self._probe_from_s = sample.at_s
-        else:
-            self._on_latency(sample)
+            self._probe_count, self._probe_total_s = 0, 0.0
 
     def _probe(self, sample: Sample) -> None:
         if sample.in_flight > self._min_limit or not started_since(sample, self._probe_from_s):
@@ -71,6 +75,6 @@ class BaselineController(Controller):
         self._baseline_s = self._probe_total_s / self._probe_count
         length_s = min(sample.at_s - self._probe_from_s, _MAX_PROBE_LATENCIES * self._baseline_s)
         self._next_probe_s = sample.at_s + max(_MIN_REST_S, _REST_FACTOR * length_s)
-        self._probe_count, self._probe_total_s = 0, 0.0
+        self._probe_from_s, self._probe_count, self._probe_total_s = None, 0, 0.0
         self._move(self._estimate, sample.at_s)
         self._on_baseline()

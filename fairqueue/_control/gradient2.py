@@ -35,9 +35,8 @@ class Gradient2(BaselineController):
         self._short_s += _SHORT_WEIGHT * (sample.latency_s - self._short_s)
         self._long_s += _LONG_WEIGHT * (sample.latency_s - self._long_s)
         self._long_s = min(self._long_s, _MAX_LONG_OVER_BASELINE * self._baseline_s)
-        if not self._is_current(sample):
+        if not (self._is_current(sample) and self._is_in_use(sample.in_flight)):
             return
         gradient = min(max(self._long_s / self._short_s, _MIN_GRADIENT), 1.0)
         target = gradient * self._estimate + math.sqrt(self._estimate)
-        if target < self._estimate or self._may_grow(sample.in_flight):
-            self._move(self._estimate + _SMOOTHING * (target - self._estimate), sample.at_s)
+        self._move(self._estimate + _SMOOTHING * (target - self._estimate), sample.at_s)

@@ -39,9 +39,10 @@ class Vegas(BaselineController):
             return
         latency_s = self._total_s / self._count
         queue = self.limit * (1 - self._baseline_s / latency_s)
-        if queue > _CUT_ABOVE:
+        is_in_use = self._is_in_use(self._peak)
+        if is_in_use and queue > _CUT_ABOVE:
             self._move(self._estimate * self._BACKOFF, sample.at_s)
-        elif queue < _GROW_BELOW and self._may_grow(self._peak):
+        elif is_in_use and queue < _GROW_BELOW:
             self._move(self._estimate + 1, sample.at_s)
         self._baseline_s -= _BASELINE_WEIGHT * max(0.0, self._baseline_s - latency_s)
         self._open_window()

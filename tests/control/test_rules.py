@@ -71,6 +71,23 @@ def test_no_growth_while_less_than_half_is_in_use(kind):
     assert driver.call(0.04, times=100, in_flight=10) == 21
 
 
+@pytest.mark.parametrize("kind", ["vegas", "gradient2"])
+def test_latency_cuts_only_while_half_is_in_use(kind):
+    driver = Driver(kind, 20)
+    assert driver.call(0.2, times=40, in_flight=9) == 20
+    assert driver.call(0.2, times=20, in_flight=10) < 20
+
+
+@pytest.mark.parametrize("kind", ["vegas", "gradient2"])
+def test_a_later_probe_lowers_the_limit_only_under_load(kind):
+    driver = Driver(kind, 20)
+    driver.now += 60
+    assert {driver.call(0.1, in_flight=1) for _ in range(12)} == {20}
+    assert driver.controller.state()["baseline_s"] == pytest.approx(0.1)
+    driver.now += 600
+    assert [driver.call(0.1, in_flight=n) for n in (1, 2)] == [20, 1]
+
+
 @pytest.mark.parametrize("kind", KINDS)
 def test_ignored_calls_and_impossible_latencies_change_nothing(kind):
     driver = Driver(kind, 20, slow_s=1)

@@ -128,6 +128,22 @@ def test_a_probe_sheds_nobody_and_open_streams_cannot_stall_it():
     assert (rig.stats().limit, rig.stats().admitted) == (8, 16)
 
 
+@pytest.mark.parametrize("at_once", [1, 4])
+@pytest.mark.parametrize("pause_s", [0, 10])
+@pytest.mark.parametrize("adaptive", ["vegas", "gradient2"])
+def test_a_few_slow_requests_under_light_load_leave_the_limit_alone(adaptive, pause_s, at_once):
+    rig, rng, limits = Rig(limit=32, adaptive=adaptive), random.Random(1), []
+    for _ in range(5000):
+        permits = [rig.enter() for _ in range(at_once)]
+        rig.now += 1 if rng.random() < 0.01 else 0.01
+        for permit in permits:
+            rig.finish(permit)
+        rig.now += pause_s
+        limits.append(rig.stats().limit)
+    # The first twelve requests measure the unloaded latency, at min_limit.
+    assert set(limits[12:]) == {32}
+
+
 @pytest.mark.parametrize("adaptive", ["aimd", "vegas", "gradient2"])
 def test_at_three_times_capacity_interactive_work_is_served_and_the_rest_fills_in(adaptive):
     """The process serves 160 requests a second: 8 at once, in 50 ms."""
