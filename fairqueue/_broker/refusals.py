@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import threading
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from redis import RedisError
@@ -15,6 +14,7 @@ from redis import RedisError
 from fairqueue import _errors as errors
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, unescape
+from fairqueue._process import PerProcess
 
 _KINDS: dict[str, tuple[type[errors.Refused], str]] = {
     "rate": (
@@ -129,6 +129,14 @@ class _No:
     streak: int
 
 
+@dataclass
+class _Uncounted:
+    """Refusals that Redis has not counted yet, by queue, tenant and reason."""
+
+    counts: Counter[tuple[str, str, str]] = field(default_factory=Counter)
+    lock: threading.Lock = field(default_factory=threading.Lock)
+
+
 class RecentRefusals:
     """Refuses a tenant that keeps hitting its rate or quota without asking Redis every time."""
 
@@ -139,15 +147,10 @@ class RecentRefusals:
     def __init__(self, broker: Broker) -> None:
         self._broker = broker
         self._last: dict[str, _No] = {}
-        self._start_counting()
+        self._uncounted = PerProcess(_Uncounted)
 
     def clear(self) -> None:
         self._last = {}
-
-    def _start_counting(self) -> None:
-        self._pid = os.getpid()
-        self._uncounted: Counter[tuple[str, str, str]] = Counter()
-        self._lock = threading.Lock()
 
     def note(self, tenant: str, cost: float, verdict: Verdict | None) -> None:
         last = self._last.pop(tenant, None)
@@ -171,19 +174,19 @@ class RecentRefusals:
 
     def _count_later(self, verdict: Verdict) -> None:
         """Adds a refusal that Redis has not counted to its counters, soon and in bulk."""
-        if self._pid != os.getpid():
-            self._start_counting()
-        with self._lock:
-            if not self._uncounted:
+        uncounted = self._uncounted.get()
+        with uncounted.lock:
+            if not uncounted.counts:
                 # Not a daemon, so that a short-lived producer's counts arrive too.
                 timer = threading.Timer(self._REMEMBER_S / 2, self.flush)
                 timer.daemon = False
                 timer.start()
-            self._uncounted[verdict.queue, verdict.tenant, verdict.reason] += 1
+            uncounted.counts[verdict.queue, verdict.tenant, verdict.reason] += 1
 
     def flush(self) -> None:
-        with self._lock:
-            counts, self._uncounted = list(self._uncounted.items()), Counter()
+        uncounted = self._uncounted.get()
+        with uncounted.lock:
+            counts, uncounted.counts = list(uncounted.counts.items()), Counter()
         for start in range(0, len(counts), 100):
             words = [
                 word

@@ -1,4 +1,4 @@
-"""`fq.slot`: a resource's gate, taken from any code."""
+"""`fq.slot`: holds a slot of a resource, from any code."""
 
 from __future__ import annotations
 
@@ -7,7 +7,6 @@ import concurrent.futures
 import contextlib
 import itertools
 import logging
-import os
 import secrets
 import threading
 import time
@@ -24,6 +23,7 @@ from fairqueue._broker.leasing import Outcome
 from fairqueue._broker.refusals import with_jitter
 from fairqueue._errors import Overloaded, Pushback
 from fairqueue._limits.governor import GOVERN_EVERY_S, govern
+from fairqueue._process import PerProcess
 
 logger = logging.getLogger("fairqueue")
 T = TypeVar("T")
@@ -58,23 +58,33 @@ def _to_its_end(call: Callable[[], T]) -> asyncio.Future[T]:
 
 
 class SlotKeeper:
-    """One thread in each process: it renews the slots held here, and wakes callers that get one."""
+    """Keeps track of an app's `fq.slot` callers. A forked child starts with none."""
 
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self._pid = 0
-        self._reset()
+        self._here = PerProcess(lambda: _Callers(broker))
 
-    def _reset(self) -> None:
-        self._pid, self._process = os.getpid(), secrets.token_hex(8)
+    def register(self, slot: Slot) -> str:
+        """A name for the caller that no other in the fleet has."""
+        return self._here.get().add(slot)
+
+    def forget(self, caller: str) -> bool:
+        """Whether the caller was this process's own."""
+        return self._here.get().remove(caller)
+
+
+class _Callers:
+    """One process's callers, and a thread that renews their slots and wakes those that get one."""
+
+    def __init__(self, broker: Broker) -> None:
+        self.broker = broker
+        self._process = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._callers: dict[str, Slot] = {}
         self._lock = threading.Lock()
         self._is_running = False
 
-    def register(self, slot: Slot) -> str:
-        if self._pid != os.getpid():
-            self._reset()
+    def add(self, slot: Slot) -> str:
         with self._lock:
             caller = f"{self._process}.{next(self._numbers)}"
             self._callers[caller] = slot
@@ -83,8 +93,8 @@ class SlotKeeper:
                 threading.Thread(target=self._run, name="fairqueue-slots", daemon=True).start()
         return caller
 
-    def forget(self, caller: str) -> None:
-        self._callers.pop(caller, None)
+    def remove(self, caller: str) -> bool:
+        return self._callers.pop(caller, None) is not None
 
     def _run(self) -> None:
         renewed_at = governed_at = time.monotonic()
@@ -129,7 +139,7 @@ class Slot:
     """A context manager, plain or async, for one use."""
 
     def __init__(self, keeper: SlotKeeper | None, resource: str, timeout_s: float | None) -> None:
-        # With no keeper (eager mode) the gate is open.
+        # With no keeper (eager mode) every caller enters at once.
         self._keeper, self._resource, self._timeout_s = keeper, resource, timeout_s
         self._caller = ""
         self._held_at = self._asked_at = 0.0
@@ -212,7 +222,8 @@ class Slot:
         with self._talking:
             took_s = time.monotonic() - self._held_at if self._held_at else 0
             caller, self._caller, self._held_at = self._caller, "", 0
-        self._keeper.forget(caller)
+        if not self._keeper.forget(caller):
+            return  # The process forked inside the `with`, and the slot is still the parent's.
         try:
             limits.leave(
                 self._keeper.broker,

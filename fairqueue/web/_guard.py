@@ -13,6 +13,7 @@ from fairqueue._policy.units import (
     parse_duration,
     parse_importance,
 )
+from fairqueue._process import PerProcess
 from fairqueue.web._limiter import GuardStats, RouteLimiter
 
 
@@ -47,23 +48,30 @@ class Guard:
         if adaptive is None:
             if (min_limit, max_limit, slow) != (None, None, None):
                 raise ValueError("min_limit, max_limit and slow have no effect without adaptive")
-            controller, max_limit = None, limit
+            min_limit = max_limit = limit
         elif adaptive == "aimd" and slow is None:
             raise ValueError('adaptive="aimd" needs slow: try twice the normal latency')
         else:
             min_limit = min(4, limit) if min_limit is None else min_limit
             max_limit = 4 * limit if max_limit is None else max_limit
-            controller = make_controller(
-                adaptive, limit=limit, min_limit=min_limit, max_limit=max_limit, slow_s=slow_s
+
+        def make_limiter() -> RouteLimiter:
+            controller = None
+            if adaptive is not None:
+                controller = make_controller(
+                    adaptive, limit=limit, min_limit=min_limit, max_limit=max_limit, slow_s=slow_s
+                )
+            return RouteLimiter(
+                max_limit=max_limit,
+                controller=controller,
+                slow_s=slow_s,
+                codel=CoDel(_seconds("target_wait", target_wait), _seconds("interval", interval)),
+                waiting_room=waiting_room,
+                max_wait_s=_seconds("max_wait", max_wait),
             )
-        self._limiter = RouteLimiter(
-            max_limit=max_limit,
-            controller=controller,
-            slow_s=slow_s,
-            codel=CoDel(_seconds("target_wait", target_wait), _seconds("interval", interval)),
-            waiting_room=waiting_room,
-            max_wait_s=_seconds("max_wait", max_wait),
-        )
+
+        self._limiters = PerProcess(make_limiter)
+        self._limiters.get()  # Raises now if an option is wrong.
         if importance is not None and not callable(importance):
             raise TypeError(f"importance is a callable, not {importance!r}; for paths, use routes")
         if isinstance(health_checks, str):
@@ -78,6 +86,10 @@ class Guard:
     def stats(self) -> GuardStats:
         """The present limit and load, and the counts so far, for this process."""
         return self._limiter.stats()
+
+    @property
+    def _limiter(self) -> RouteLimiter:
+        return self._limiters.get()
 
     def _classify(self, path: str, request: Any) -> Importance:
         path = path.rstrip("/") + "/"

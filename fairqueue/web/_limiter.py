@@ -15,6 +15,8 @@ from fairqueue._errors import Overloaded
 from fairqueue._policy.units import Importance
 
 _CAUSES = ("no_slot", "standing_queue", "room_full", "timeout")
+# It keeps no state, so forked processes do not all draw the same numbers.
+_jitter = random.SystemRandom()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +44,7 @@ class Permit:
 
 def overloaded() -> Overloaded:
     # The spread keeps refused clients from coming back as one herd.
-    return Overloaded("this web process is overloaded", retry_after=random.uniform(1, 3))
+    return Overloaded("this web process is overloaded", retry_after=_jitter.uniform(1, 3))
 
 
 class RouteLimiter:
