@@ -81,7 +81,7 @@ def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...
     fq = fair_queue()
     broker, queues = fq._broker, known_queues(fq, queue)
     whose = f" of tenant {tenant!r}" * bool(tenant) + f" in queue {queue!r}" * bool(queue)
-    # A task may have a result backend of its own, and must be known for that to be told.
+    # Import the tasks, since one may have its own result backend that must hear of the revoke.
     fq._app.loader.import_default_modules()
     revoked = 0
     if waiting := sum(admin.count_waiting(broker, name, tenant) for name in queues):

@@ -23,7 +23,7 @@ def _app_name(options: tuple[str, ...]) -> str:
 
 
 def _say(message: str) -> None:
-    # After a hang-up there is no terminal, and the workers must still be seen out.
+    # After a hang-up there is no terminal, and the fleet must still stop its workers.
     with contextlib.suppress(OSError):
         click.echo(f"fairqueue: {message}", err=True)
 

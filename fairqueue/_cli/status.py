@@ -61,7 +61,7 @@ def check(queue: str | None, as_json: bool) -> None:
             names, stats = known_queues(fq, queue), watch.stats(most=10)
             found = [f for f in findings(stats, watch.stock_tasks(names)) if f.queue in names]
     except Failure as failure:
-        # Not knowing must not pass for a ticket.
+        # A failure would exit 1, which here means that only one tenant is late.
         if as_json:
             print_json({"severity": "page", "error": failure.message, "queues": []})
         else:

@@ -52,7 +52,7 @@ class _Screen:
         except RedisError as error:
             if is_first:
                 raise
-            # Old figures would pass for live ones.
+            # Show only the error, since the last figures would look like live ones.
             return Group(title, tables.plain(Failure(session().describe(error)).message, "red"))
         for note in notes:
             note.truncate(self._console.width, overflow="ellipsis")
@@ -63,7 +63,7 @@ class _Screen:
 
     def _fitted(self, head: Group, stats: Stats) -> Group:
         shares = {name: self._shares[name].update(queue) for name, queue in stats.queues.items()}
-        # Lines are scarce, so the tenants of idle queues give way.
+        # Lines are scarce, so tenants are listed only for busy queues, if there are any.
         busy = {name: shares[name] for name, q in stats.queues.items() if q.queued or q.running}
         shares, most = busy or shares, self._console.height
         while True:
@@ -89,7 +89,7 @@ class _Screen:
 def top(interval: float, count: int | None, as_json: bool) -> None:
     """Watch queues and tenants live.
 
-    With --json, or with no terminal, it prints each reading in turn, and by default only one.
+    With --json, or with no terminal, it prints one reading after another, and by default only one.
     """
     watch, console = Watch(fair_queue()), tables.console()
     screen = _Screen(watch, console, interval)

@@ -94,10 +94,12 @@ class Controller(ABC):
     def _on_success(self, sample: Sample) -> None: ...
 
     def _on_drop(self, sample: Sample) -> None:
-        news = started_since(sample, self._cut_s) and sample.in_flight <= math.ceil(self._estimate)
+        is_new_cause = started_since(sample, self._cut_s) and sample.in_flight <= math.ceil(
+            self._estimate
+        )
         if (
             self._cut_s is None
-            or news
+            or is_new_cause
             or (self._stalled and sample.at_s - self._cut_s >= _STALL_CUT_GAP_S)
         ):
             self._move(self._estimate * self._BACKOFF, sample.at_s)

@@ -108,7 +108,7 @@ class BreakerPolicy(_Section):
 
 
 class ResourcePolicy(_Section):
-    """One gate for the whole fleet."""
+    """Something that tasks share, such as an API. Its limits hold for the whole fleet."""
 
     limit: fields.Count | None = None
     """The most holders at once; with `adaptive`, where the limit starts."""

@@ -1,4 +1,4 @@
-"""The baseline: one line in order of arrival for each pool. It has no limits, and no tenants."""
+"""The baseline: each pool runs its tasks oldest first, with no limits and no tenants."""
 
 from __future__ import annotations
 
@@ -15,9 +15,9 @@ def replay_fifo(trace: Trace, pools: list[Pool]) -> list[Fate]:
         free_at.update(dict.fromkeys(pool.queues, [0] * min(pool.slots, len(trace.tasks))))
     fates = []
     for task in trace.tasks:
-        starts_us = max(task.arrival_us, free_at[task.queue][0])
-        if task.deadline_us is not None and starts_us > task.arrival_us + task.deadline_us:
-            fates.append(Fate("expired", task.arrival_us + task.deadline_us))
+        starts_us = max(task.sent_us, free_at[task.queue][0])
+        if task.deadline_us is not None and starts_us > task.sent_us + task.deadline_us:
+            fates.append(Fate("expired", task.sent_us + task.deadline_us))
         else:
             heapq.heapreplace(free_at[task.queue], starts_us + task.duration_us)
             fates.append(Fate("ran", starts_us))

@@ -29,11 +29,11 @@ class Figures(BaseModel):
     refused: int
     refused_by: dict[str, int]
     expired: int
-    # Of the tasks that ran, if any did.
+    # The waits of the tasks that ran, or None if none did.
     wait: Waits | None
     worker_seconds: float
     share: float
-    # Of the worker time while two or more tenants had tasks waiting, if that ever happened.
+    # The share of worker time while two or more tenants had tasks waiting; None if they never did.
     contended_share: float | None
 
 
@@ -70,11 +70,11 @@ def heavy_tenants(trace: Trace) -> list[str]:
 
 def _contended_us(pairs: list[tuple[Task, Fate]]) -> list[int]:
     """For each task, how much of its run fell while two or more tenants had tasks waiting."""
-    waits = [(task, fate) for task, fate in pairs if fate.at_us > task.arrival_us]
-    changes = [(task.arrival_us, 1, task.tenant) for task, _ in waits]
+    waits = [(task, fate) for task, fate in pairs if fate.at_us > task.sent_us]
+    changes = [(task.sent_us, 1, task.tenant) for task, _ in waits]
     changes += [(fate.at_us, -1, task.tenant) for task, fate in waits]
     waiting: Counter[str] = Counter()
-    # At each change: its time, the contended time before it, and whether more follows.
+    # At each change: its time, the contended time before it, and whether tenants contend after it.
     marks = [(0, 0, False)]
     for at_us, change, tenant in sorted(changes):
         waiting[tenant] += change
@@ -126,7 +126,7 @@ def measure(name: str, trace: Trace, fates: list[Fate], slots: int) -> Run:
             refused=sum(refused.values()),
             refused_by=refused,
             expired=outcomes["expired"],
-            wait=_waits(fate.at_us - task.arrival_us for task, fate in ran),
+            wait=_waits(fate.at_us - task.sent_us for task, fate in ran),
             worker_seconds=busy_us / 1e6,
             share=round(busy_us / (all_busy_us or 1), 6),
             contended_share=round(own_us / all_contended_us, 6) if all_contended_us else None,

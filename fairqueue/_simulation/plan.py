@@ -11,7 +11,7 @@ from fairqueue._simulation.trace import Trace
 class Fate(NamedTuple):
     # "ran", "expired", or the reason for a refusal.
     outcome: str
-    # When it started, expired or was refused, since the trace's first arrival.
+    # When it started, expired or was refused, counted from the trace's first task.
     at_us: int
 
 

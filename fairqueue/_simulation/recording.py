@@ -1,4 +1,4 @@
-"""Writes a trace of a live system. It only reads and listens; `recording.lua` is the speaker."""
+"""Writes a trace of a live system. It only subscribes to what `recording.lua` publishes."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from fairqueue._broker.names import unescape
 
 COLUMNS = ("arrival_s", "tenant", "duration_s", "cost", "deadline_s", "queue", "task")
 _POLL_S = 0.1
-# An idle worker makes its round every 7.5 seconds.
+# An idle worker checks for a recorder every 7.5 seconds.
 _PATIENCE_S = 20.0
 
 
@@ -51,7 +51,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
-        """Subscribes, and waits until a worker's round has noticed that."""
+        """Subscribes, and waits until a worker has noticed and switched recording on."""
         born = self._wait_for("born").decode()
         self._connection = self._broker.client.new_connection()
         try:
@@ -102,7 +102,7 @@ class Recorder:
         self._write(heard, heard.took_s)
 
     def _write_expired(self) -> None:
-        """They were load too. Each gets the mean run time of its task, or else of all tasks."""
+        """Expired tasks were load too. Each gets the mean run time of its name, or else of all."""
         overall = self.rows, sum(total_s for _, total_s in self._runs.values())
         for heard in self._expired if self._runs else ():
             count, total_s = self._runs.get(heard.name, overall)

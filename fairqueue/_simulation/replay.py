@@ -23,11 +23,11 @@ from fairqueue._policy.units import MAX_DURATION_S
 from fairqueue._simulation.plan import Fate, Pool
 from fairqueue._simulation.trace import Trace
 
-# A busy worker bills its running tasks, and drops what has expired, this often.
+# This often, a busy worker charges tenants for their running tasks and drops what has expired.
 _HEARTBEAT_US = 1_000_000
-# Billing is most of a replay's work, so the bill of a long task may lag by this part of its run.
-# That changes nothing for tasks of under 16 heartbeats.
-_BILLING_LAG = 1 / 16
+# Charging is most of a replay's work, so this fraction of a running task's time may be charged
+# late. That changes nothing for tasks of under 16 heartbeats.
+_CHARGE_LAG = 1 / 16
 # A stock list is one line with no limits. No real tenant has this id, since a trace is text.
 _STOCK_TENANT = "\0stock"
 
@@ -44,7 +44,7 @@ class _Worker:
         self.queues = deque(pool.queues)
         self.running: list[_Running] = []  # A heap.
         self.leases_named = self.waiting = 0
-        # When the broker said that more could start, with no arrival or finish before then.
+        # When to fetch again, even if no task is sent or finishes before then.
         self.again_us: float = math.inf
 
     def next_event_us(self) -> float:
@@ -76,7 +76,7 @@ class _Replay:
         self._worker_of = {queue: worker for worker in self._workers for queue in worker.queues}
         self._backlogs: Counter[tuple[str, str]] = Counter()
         self._waiting_in: Counter[str] = Counter()
-        self._billed_us: dict[str, int] = {}
+        self._charged_us: dict[str, int] = {}
         self._can_expire = any(task.deadline_us is not None for task in trace.tasks) or any(
             queue.max_wait for queue in policy.queues.values()
         )
@@ -84,16 +84,16 @@ class _Replay:
     def step(self) -> None:
         """Moves to the next instant at which anything happens, and does all of it."""
         tasks = self._tasks
-        arrival_us = tasks[self._arrived].arrival_us if self._arrived < len(tasks) else math.inf
+        sent_us = tasks[self._arrived].sent_us if self._arrived < len(tasks) else math.inf
         pull_us = min(worker.next_event_us() for worker in self._workers)
-        next_us = min(arrival_us, pull_us)
+        next_us = min(sent_us, pull_us)
         if next_us == math.inf:
             raise RuntimeError(f"the broker never started {len(tasks) - len(self.fates)} tasks")
         self._now_us = int(next_us)
-        # With nothing to decide, a heartbeat can wait: the next one bills the same time.
+        # A heartbeat matters only before a choice between tenants. A later one charges the same.
         if next_us == pull_us and any(worker.waiting for worker in self._workers):
             self._beat()
-        while self._arrived < len(tasks) and tasks[self._arrived].arrival_us == next_us:
+        while self._arrived < len(tasks) and tasks[self._arrived].sent_us == next_us:
             self._publish(self._arrived)
             self._arrived += 1
         for worker in self._workers:
@@ -106,17 +106,17 @@ class _Replay:
         if beat_us == self._beat_us:
             return
         self._beat_us, now_us, self._now_us = beat_us, self._now_us, beat_us
-        bills = []
+        charges = []
         for worker in self._workers:
-            # Time that nobody waited for is no debt, so it is billed before anybody waits.
+            # Time used while nobody waits leaves no debt. Charged late, it would, so it never lags.
             is_contended = all(self._waiting_in[queue] for queue in worker.queues)
             for task in worker.running:
                 run_us = beat_us - task.started_us
-                lag_us = run_us * _BILLING_LAG if is_contended else 0
-                if run_us - self._billed_us.get(task.lease_id, 0) > max(0, lag_us):
-                    self._billed_us[task.lease_id] = run_us
-                    bills.append((task.lease_id, run_us))
-        leasing.renew(self._broker, bills)
+                lag_us = run_us * _CHARGE_LAG if is_contended else 0
+                if run_us - self._charged_us.get(task.lease_id, 0) > max(0, lag_us):
+                    self._charged_us[task.lease_id] = run_us
+                    charges.append((task.lease_id, run_us))
+        leasing.renew(self._broker, charges)
         for worker in self._workers:
             while self._can_expire and worker.waiting:
                 swept = leasing.sweep(self._broker, worker.info, 1)
@@ -129,15 +129,15 @@ class _Replay:
         task = self._tasks[index]
         worker = self._worker_of[task.queue]
         has_room = len(worker.running) < worker.info.slots
-        # One more task behind its own tenant's changes nothing that the bills decide.
+        # A task that only joins its tenant's backlog does not need the charges to be up to date.
         if has_room or self._can_expire or not self._backlogs[task.queue, task.tenant]:
             self._beat()
         tenant = task.tenant if self._policy._queue(task.queue).enabled else _STOCK_TENANT
-        arrival = NewTask(task.queue, tenant, str(index), "task", cost=task.cost)
+        new_task = NewTask(task.queue, tenant, str(index), "task", cost=task.cost)
         if task.deadline_us is not None:
-            arrival.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
+            new_task.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
         batch = Batch()
-        batch.add(self._broker, [arrival])
+        batch.add(self._broker, [new_task])
         if verdict := batch.commit(self._broker, count_refusal=False):
             self.fates[index] = Fate(verdict.reason, self._now_us)
             return
@@ -156,7 +156,7 @@ class _Replay:
         endings: list[Ending] = []
         while running and running[0].ends_us <= now_us and len(endings) < CALL_LEASES:
             done = heapq.heappop(running)
-            self._billed_us.pop(done.lease_id, None)
+            self._charged_us.pop(done.lease_id, None)
             endings.append(Ending(done.lease_id, "succeeded", max(1, now_us - done.started_us)))
         free = min(worker.info.slots - len(running), CALL_LEASES)
         fetched = leasing.fetch(
@@ -181,9 +181,10 @@ class _Replay:
 
     def _note_expired(self, queues: list[str]) -> None:
         for queue in queues:
-            settled, claim = "", "a"
-            while reports := leasing.take_reports(self._broker, queue, claim, settled):
-                settled, claim = claim, settled or "b"
+            # Each call names the page that it takes, and confirms the page before.
+            settled, page = "", "a"
+            while reports := leasing.take_reports(self._broker, queue, page, settled):
+                settled, page = page, settled or "b"
                 for _, text in reports:
                     index = int(StoredTask.parse(text).task_id)
                     self.fates[index] = Fate("expired", self._expired_at_us(index))
@@ -193,7 +194,7 @@ class _Replay:
         task = self._tasks[index]
         max_wait = self._policy._queue(task.queue).max_wait
         limits = (task.deadline_us, round(max_wait * 1e6) if max_wait else None)
-        return task.arrival_us + min(limit for limit in limits if limit is not None)
+        return task.sent_us + min(limit for limit in limits if limit is not None)
 
 
 def replay(

@@ -33,7 +33,7 @@ def simulate(
         runs.append(measure(name, trace, fates, all_slots))
     return Simulation(
         tasks=len(trace.tasks),
-        span=trace.tasks[-1].arrival_us / 1e6,
+        span=trace.tasks[-1].sent_us / 1e6,
         heavy_tenants=heavy_tenants(trace),
         runs=runs,
     )

@@ -1,4 +1,4 @@
-"""A trace: the tasks that a system was given, in order of arrival."""
+"""A trace: the tasks that a system was given, in the order in which they were sent."""
 
 from __future__ import annotations
 
@@ -25,19 +25,19 @@ _BLANKS = ("", "-", "null", "none", "na", "n/a", "nan", "\\n")
 
 
 class Task(NamedTuple):
-    # Since the trace's first arrival.
-    arrival_us: int
+    # Counted from the trace's first task.
+    sent_us: int
     tenant: str
     queue: str
     duration_us: int
     cost: float
-    # The latest start, counted from the arrival.
+    # The latest start, counted from when the task was sent.
     deadline_us: int | None
 
 
 class Trace(NamedTuple):
     tasks: list[Task]
-    # The Unix time of the first arrival, since quotas follow the calendar.
+    # The Unix time of the first task, since quotas follow the calendar.
     begins_at_s: int
 
 
@@ -58,7 +58,7 @@ class _Rows:
                 raise TraceError(f"line {line}: {self._columns[field][0]}: {error}") from None
 
         return Task(
-            read("arrival", self._arrival_us),
+            read("arrival", self._sent_us),
             read("tenant", lambda text, _: units.parse_tenant(text) or units.DEFAULT_TENANT),
             row.get("queue") or DEFAULT_QUEUE,
             read("duration", self._length_us),
@@ -73,7 +73,7 @@ class _Rows:
             raise ValueError("the cell is empty; fill it in, or delete the row")
         return cells.read_seconds(text, self._mark, self._columns[field][1])
 
-    def _arrival_us(self, text: str, field: str) -> int:
+    def _sent_us(self, text: str, field: str) -> int:
         seconds = cells.read_timestamp(text, self._order)
         is_dated = seconds is not None
         if seconds is None:
@@ -126,8 +126,8 @@ def read_trace(
         raise TraceError(f"{path}: there is a header, and no rows below it")
     # Every field breaks ties, so that the order of the rows cannot change the result.
     tasks.sort(key=lambda task: (*task[:-1], -1 if task.deadline_us is None else task.deadline_us))
-    first_us = tasks[0].arrival_us
+    first_us = tasks[0].sent_us
     return Trace(
-        [task._replace(arrival_us=task.arrival_us - first_us) for task in tasks],
+        [task._replace(sent_us=task.sent_us - first_us) for task in tasks],
         first_us // 10**6 if first_us >= _UNIX_TIME_S * 10**6 else _UNDATED_S,
     )

@@ -34,7 +34,7 @@ _QUEUE_GAUGES = {
     "shed_level": ("shed_level", "The most classes of importance that any tenant has shed."),
 }
 _QUEUE_COUNTERS = {
-    "accepted_tasks": ("totals.accepted", "Arrivals that were accepted."),
+    "accepted_tasks": ("totals.accepted", "Tasks that were accepted."),
     "worker_seconds": ("totals.worker_seconds", "Time that tasks have run."),
     "expired_tasks": ("totals.expired", "Tasks dropped past their deadline or max_wait."),
     "revoked_tasks": ("totals.revoked", "Tasks that were revoked or purged."),

@@ -43,7 +43,7 @@ class LiveShares:
                 if name in last.tenants
             }
             whole = queue.recent_seconds - last.recent_seconds
-            # The recent figures fall when a minute leaves them, and that step tells nothing.
+            # The recent figures drop when their oldest minute expires. Such a reading is skipped.
             if min([whole, *gains.values()]) >= 0:
                 self._gains.append((whole, gains))
         if not self._gains:

@@ -33,7 +33,7 @@ def _closed(resource: ResourceStats) -> str | None:
     return None
 
 
-def _at_gate(stats: Stats, tenant: TenantStats, has_free_slot: bool) -> str | None:
+def _resource_wait(stats: Stats, tenant: TenantStats, has_free_slot: bool) -> str | None:
     for name in tenant.resources:
         if resource := stats.resources.get(name):
             if state := _closed(resource):
@@ -72,8 +72,8 @@ def _obstacle(
         return "worker", f"a worker. {worker_advice(name, queue)}"
     if tenant.at_max_running:
         return "max_running", f"its own tasks to end: it is at its max_running of {tenant.running}."
-    if gate := _at_gate(stats, tenant, queue.running < queue.slots):
-        return "resource", gate
+    if obstacle := _resource_wait(stats, tenant, queue.running < queue.slots):
+        return "resource", obstacle
     return _for_slot(queue, tenant)
 
 

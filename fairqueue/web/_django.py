@@ -10,7 +10,7 @@ from fairqueue.web._reply import find_refusal, reply_to
 
 
 class DjangoMiddleware:
-    """An entry for `MIDDLEWARE` that answers a view's `Refused`, under WSGI and ASGI alike."""
+    """Listed in `MIDDLEWARE`, it answers a view's `Refused`, under WSGI and ASGI alike."""
 
     sync_capable = True
     async_capable = True

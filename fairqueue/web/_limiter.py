@@ -69,7 +69,7 @@ class RouteLimiter:
         self._max_wait_s = max_wait_s
         self._clock = clock
         self._lock = threading.Lock()
-        # Each is a set in order of arrival.
+        # Each is an ordered set, oldest first.
         self._normal: OrderedDict[Permit, None] = OrderedDict()
         self._interactive: OrderedDict[Permit, None] = OrderedDict()
         self._unsampled: OrderedDict[Permit, None] = OrderedDict()
