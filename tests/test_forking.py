@@ -71,9 +71,12 @@ os._exit(0)
     assert fleet.queue().totals.refused == {"rate": 1}
 
 
+@pytest.mark.real_redis
 def test_a_child_takes_slots_of_its_own_and_leaves_its_parents_held(fleet):
     fleet.setup({"resources": {"llm": {"limit": 2}}})
     source = """
+from tests.support.waiting import wait_for
+
 def in_use():
     return fq.stats().resources["llm"].in_use
 
@@ -84,6 +87,8 @@ def child():
     return [both, in_use()]
 
 with (slot := fq.slot("llm")):
+    # A thread that is still importing or connecting holds locks of Python's and the C library's.
+    wait_for(lambda: b"blocked_clients:1" in fq._broker.client.command("INFO", "clients"))
     in_child(child)
 print(in_use())
 """
