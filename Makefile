@@ -39,5 +39,6 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.scrape
+	$(BIN)/python -m benchmarks.reload
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.adaptive

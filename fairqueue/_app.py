@@ -7,9 +7,12 @@ from collections.abc import Callable, Iterable
 from functools import cached_property
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
+from celery import signals
+
 from fairqueue._broker import admin, inspector
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
+from fairqueue._broker.edits import PolicyEdits
 from fairqueue._broker.limits import Meter
 from fairqueue._broker.stats import Stats
 from fairqueue._celery.fan_out.run import Run, open_run
@@ -52,8 +55,9 @@ class FairQueue:
             raise PolicyError("this Celery app has a FairQueue already; import that one")
         check_celery()
         self._app = app
+        self._source = PolicySource(policy)
         self._server = KombuServer(app.connection_for_write)
-        self._broker = Broker(Client(self._server, patient=True), PolicySource(policy).current)
+        self._broker = Broker(Client(self._server, patient=True), self._source.current)
         self._catalogue = TaskCatalogue(app, self._broker.policy)
         self._connections = Connections(app, self._broker)
         self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
@@ -61,6 +65,9 @@ class FairQueue:
         self._publisher = Publisher(self._connections, self._catalogue)
         store_revokes(self._connections)
         add_to_workers(self._connections, self._catalogue, self._adoption)
+        self._edits = PolicyEdits(self._broker, self._catalogue.named_resources)
+        self._source.listener = self._edits
+        signals.worker_ready.connect(self._on_worker_ready, dispatch_uid=f"fairqueue-{id(self)}")
         app.fairqueue = self
 
     @overload
@@ -91,7 +98,9 @@ class FairQueue:
             signature = inspect.signature(function)
             if options.get("bind"):
                 signature = signature.replace(parameters=list(signature.parameters.values())[1:])
-            parse_options(function.__name__, signature, options, self._broker.policy())
+            # A command that tolerates a broken policy reports missing resources by itself.
+            checked = options | {"resource": None} if self._source.is_tolerant else options
+            parse_options(function.__name__, signature, checked, self._broker.policy())
             return self._app.task(**options)(function)
 
         return decorate(*function) if function else decorate
@@ -168,6 +177,10 @@ class FairQueue:
         """Returns the tenant to what the policy says."""
         admin.reset_override(self._broker, _tenant_id(tenant))
         self._publisher.refusals.clear()
+
+    def _on_worker_ready(self, sender: Any, **_: object) -> None:
+        if sender.app is self._app:
+            self._edits.log_missing_plans()
 
     def _task_queues(self) -> list[str]:
         queues = self._app.amqp.queues

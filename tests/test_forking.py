@@ -93,3 +93,15 @@ with (slot := fq.slot("llm")):
 print(in_use())
 """
     assert printed_by(fleet, source) == [[2, 1], 0]
+
+
+def test_a_child_reads_an_edit_that_its_parent_was_in_the_middle_of(fleet):
+    (path := fleet.folder / "fairqueue.toml").write_text("lease = 10")
+    fleet.setup(path)
+    source = """
+with fq._source._reloading.get():
+    fq._source.path.write_text("lease = 200")
+    fq._source._recheck_at = 0
+    in_child(lambda: fq._broker.policy().lease)
+"""
+    assert printed_by(fleet, source) == [200]

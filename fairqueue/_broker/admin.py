@@ -8,11 +8,9 @@ from typing import Any, NamedTuple
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, escape_once, unescape
-from fairqueue._broker.rules import layer_to_json
+from fairqueue._broker.rules import layer_from_json, layer_to_json
 from fairqueue._broker.tasks import StoredTask
-from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import TenantPolicy
-from fairqueue._policy.units import Quota, Rate
 
 
 class Override(NamedTuple):
@@ -23,14 +21,7 @@ class Override(NamedTuple):
     def parse(cls, stored: bytes | None) -> Override:
         keys: dict[str, Any] = json.loads(stored) if stored else {}
         paused = keys.pop("paused", False)
-        if keys.get("rate"):
-            keys["rate"] = Rate(keys["rate"][0], keys["rate"][1] / 1000)
-        if keys.get("quota"):
-            keys["quota"] = Quota(*keys["quota"])
-        if "plan" in keys:
-            keys["plan"] = unescape(keys["plan"])
-        layer = {key: UNLIMITED if value is False else value for key, value in keys.items()}
-        return cls(TenantPolicy.model_validate(layer), paused)
+        return cls(layer_from_json(keys), paused)
 
 
 class DeadTask(NamedTuple):

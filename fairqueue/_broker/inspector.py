@@ -6,14 +6,16 @@ import itertools
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 from fairqueue._broker import stats
 from fairqueue._broker.admin import Override
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, escape_once, unescape
+from fairqueue._broker.policies import last_plans
 from fairqueue._broker.rules import ms
-from fairqueue._policy.model import ResourcePolicy
+from fairqueue._policy.model import ResourcePolicy, TenantPolicy
 
 _BUCKETS_MS = (5, 25, 100, 250, 1000, 2500, 10000, 30000, 60000, 300000, 1800000)
 _FIGURES = ("served", "busy", "refused")
@@ -112,8 +114,8 @@ class _QueueReading:
             _highest(tops[stats.RECENT_MINUTES :]),
             sorted(map(unescape, paused)),
         )
-        in_turn = itertools.chain(*itertools.zip_longest(*groups), map(unescape, page[::2]))
-        return list(dict.fromkeys(name for name in in_turn if name))
+        interleaved = itertools.chain(*itertools.zip_longest(*groups), map(unescape, page[::2]))
+        return list(dict.fromkeys(name for name in interleaved if name))
 
     def _read_tenants(self, names: list[str]) -> Iterator[tuple[str, stats.TenantStats]]:
         keys, ids = self._broker.keys, [escape_once(name) for name in names]
@@ -127,6 +129,15 @@ class _QueueReading:
             state = defaultdict(int, json.loads(record or "{}"))
             if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
                 yield name, self._tenant(name, state, Override.parse(override), recent)
+
+    @cached_property
+    def _last_plans(self) -> dict[str, TenantPolicy]:
+        return last_plans(self._broker)
+
+    def _weight(self, tenant: str, override: TenantPolicy) -> float:
+        is_plan_missing = override.plan is not None and override.plan not in self._policy.plans
+        known = self._last_plans if is_plan_missing else None
+        return self._policy._tenant(tenant, override, known).weight or 1
 
     def _tenant(
         self, name: str, state: dict[str, Any], override: Override, recent: list[int]
@@ -143,7 +154,7 @@ class _QueueReading:
             scheduled=state["scheduled"] - moved,
             running=state["running"],
             oldest_age=0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000,
-            weight=self._policy._tenant(name, override.layer).weight or 1,
+            weight=self._weight(name, override.layer),
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["capped"]),

@@ -46,6 +46,9 @@ class Keys:
         self.dead = f"{prefix}dead"
         self.dead_times = f"{prefix}dead-times"
 
+    def rules(self, *parts: str) -> str:
+        return ":".join((f"{self._prefix}rules", *parts))
+
     def queue(self, name: str, *parts: str) -> str:
         return ":".join((f"{self._prefix}q", escape(name), *parts))
 

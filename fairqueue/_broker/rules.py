@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import hashlib
 import json
+import weakref
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from fairqueue._broker.names import escape, escape_once, resource_set
+from fairqueue._broker.names import escape, escape_once, resource_set, unescape
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import (
     BUILT_IN,
@@ -43,6 +45,18 @@ def layer_to_json(layer: TenantPolicy) -> dict[str, Any]:
     return keys
 
 
+def layer_from_json(stored: dict[str, Any]) -> TenantPolicy:
+    keys = dict(stored)
+    if keys.get("rate"):
+        keys["rate"] = Rate(keys["rate"][0], keys["rate"][1] / 1000)
+    if keys.get("quota"):
+        keys["quota"] = Quota(*keys["quota"])
+    if "plan" in keys:
+        keys["plan"] = unescape(keys["plan"])
+    layer = {key: UNLIMITED if value is False else value for key, value in keys.items()}
+    return TenantPolicy.model_validate(layer)
+
+
 def _queue(queue: QueuePolicy) -> dict[str, Any]:
     return {
         "max_queued": queue.max_queued,
@@ -76,15 +90,39 @@ def _present(keys: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in keys.items() if value is not None}
 
 
+def _words(tables: Iterable[tuple[str, Any]]) -> list[str]:
+    """Field, value, field, value."""
+    return [
+        word
+        for field, table in tables
+        for word in (field, json.dumps(table, separators=(",", ":")))
+    ]
+
+
+def _digest(words: list[str]) -> str:
+    return hashlib.sha256("\n".join(words).encode()).hexdigest()[:16]
+
+
+# By the id of a live policy, which is not hashable.
+_tenant_rules: dict[int, tuple[list[str], str]] = {}
+
+
+def tenant_rules(policy: Policy) -> tuple[list[str], str]:
+    """The words for the policy's tenants, and their digest. They are slow to make, so are kept."""
+    if (found := _tenant_rules.get(id(policy))) is None:
+        tenants = policy.tenants | {DEFAULT_TENANT: policy._own(DEFAULT_TENANT)}
+        words = _words(
+            (f"t:{escape_once(name)}", layer_to_json(layer)) for name, layer in tenants.items()
+        )
+        found = _tenant_rules[id(policy)] = words, _digest(words)
+        weakref.finalize(policy, _tenant_rules.pop, id(policy), None)
+    return found
+
+
 class Rules:
     def __init__(self, policy: Policy, facts: TaskFacts) -> None:
         self.policy, self.facts = policy, facts
-        tenants = {DEFAULT_TENANT: policy._own(DEFAULT_TENANT)}
         tables: dict[str, Any] = {
-            **{
-                f"t:{escape_once(name)}": layer_to_json(layer)
-                for name, layer in (policy.tenants | tenants).items()
-            },
             **{f"p:{escape(name)}": layer_to_json(plan) for name, plan in policy.plans.items()},
             **{f"q:{escape(name)}": _present(_queue(q)) for name, q in policy.queues.items()},
             **{f"r:{escape(name)}": _present(_resource(r)) for name, r in policy.resources.items()},
@@ -93,6 +131,8 @@ class Rules:
                 for task, n in facts.starts_per_second
             },
             **{f"a:{escape(name)}": True for name in facts.ack_exceptions},
+            # No script reads this. With the tenants' fields, it gives the policy back.
+            "source": policy.model_dump(mode="json", exclude_defaults=True, exclude={"tenants"}),
             "top": {
                 "policy": policy._fingerprint,
                 "lease": ms(policy.lease),
@@ -107,10 +147,8 @@ class Rules:
                 "queue": _present(_queue(QueuePolicy())),
             },
         }
-        # Field, value, field, value; "top" is last.
-        self.words = [
-            word
-            for field, table in tables.items()
-            for word in (field, json.dumps(table, separators=(",", ":")))
-        ]
-        self.digest = hashlib.sha256("\n".join(self.words).encode()).hexdigest()[:16].encode()
+        tenant_words, tenants_digest = tenant_rules(policy)
+        other_words = _words(tables.items())
+        # "top" is last, and marks the stored rules as complete.
+        self.words = tenant_words + other_words
+        self.digest = _digest([tenants_digest, *other_words]).encode()

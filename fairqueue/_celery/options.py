@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NoReturn
@@ -193,6 +193,20 @@ class TaskCatalogue:
     def find(self, name: str) -> Any:
         app = self._app
         return app.tasks.get(name) if app.finalized or app.autofinalize else None
+
+    def named_resources(self, defined: Collection[str]) -> dict[str, str]:
+        """The resource that each task names, whether or not the policy has it.
+
+        A class's attribute counts only if it is among `defined`, since it may mean something else.
+        """
+        app, named = self._app, {}
+        for name, task in dict(app.tasks if app.finalized or app.autofinalize else {}).items():
+            value = _keyword_on(task, "resource")
+            if value is not None and (
+                _is_from_decorator(task, "resource") or str(value) in defined
+            ):
+                named[name] = str(value)
+        return named
 
     def options(self, task: Any) -> TaskOptions:
         if task is None:

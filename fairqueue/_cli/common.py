@@ -19,10 +19,12 @@ from kombu.exceptions import OperationalError
 from redis import exceptions
 
 from fairqueue._app import FairQueue, attached
+from fairqueue._broker import policies
 from fairqueue._broker.client import UNREACHABLE
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
+from fairqueue._policy.source import tolerating_errors
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import address, printable, without_passwords
 
@@ -167,6 +169,33 @@ def fair_queue() -> FairQueue:
         raise Failure(
             "broker_url is not a valid URL. Percent-encode any / ? # or @ in its password."
         ) from None
+    return fq
+
+
+def fair_queue_despite_policy() -> FairQueue:
+    """The same, even if its policy file is broken or lacks a resource that its tasks name."""
+    with tolerating_errors():
+        return fair_queue()
+
+
+def fair_queue_for_reading() -> FairQueue:
+    """The same for a command that changes nothing. A broken policy file is only a warning."""
+    fq = fair_queue_despite_policy()
+    if broken := fq._source.error:
+        try:
+            running = policies.running_policy(fq._broker)
+        except (exceptions.RedisError, OperationalError) as error:
+            raise Failure(f"{broken}\n{session().describe(error)}") from None
+        problems = str(broken).splitlines()
+        if running:
+            fq._source.use_until_mended(running)
+            problems.append("This shows the policy that the fleet is running, read from Redis.")
+        else:
+            problems.append("This uses the default policy, so weights and lateness may be wrong.")
+    else:
+        problems = fq._edits.missing_resources(fq._broker.policy(), fq._broker.policy())
+    for problem in problems:
+        warn(problem)
     return fq
 
 

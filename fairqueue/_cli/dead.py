@@ -11,6 +11,7 @@ from fairqueue._cli.common import (
     Failure,
     confirm,
     fair_queue,
+    fair_queue_for_reading,
     json_option,
     print_json,
     yes_option,
@@ -41,7 +42,7 @@ def dead() -> None:
 @json_option
 def list_tasks(limit: int | None, as_json: bool) -> None:
     """List dead tasks, the newest first."""
-    broker = fair_queue()._broker
+    broker = fair_queue_for_reading()._broker
     most = 50 if limit is None and not as_json else limit
     tasks = [dead_letters.summary(task) for task in admin.list_dead(broker, most)]
     if as_json:
@@ -62,7 +63,7 @@ def list_tasks(limit: int | None, as_json: bool) -> None:
 @json_option
 def show(dead_id: str, as_json: bool) -> None:
     """Show a dead task's arguments, or its bytes if it cannot be decoded."""
-    fq = fair_queue()
+    fq = fair_queue_for_reading()
     if not (task := admin.read_dead(fq._broker, dead_id)):
         raise _missing([dead_id])
     if as_json:

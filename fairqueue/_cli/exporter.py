@@ -9,7 +9,7 @@ import signal
 import click
 from prometheus_client import CollectorRegistry, start_http_server
 
-from fairqueue._cli.common import Count, Failure, fair_queue
+from fairqueue._cli.common import Count, Failure, fair_queue_for_reading
 from fairqueue.monitoring import Collector
 
 
@@ -40,7 +40,7 @@ from fairqueue.monitoring import Collector
 def exporter(port: int, bind: str, tenants: int) -> None:
     """Serve Prometheus metrics, read from Redis at each scrape."""
     registry = CollectorRegistry()
-    registry.register(Collector(fair_queue(), tenants=tenants))
+    registry.register(Collector(fair_queue_for_reading(), tenants=tenants))
     logging.basicConfig(level=logging.INFO, format="%(asctime)s %(levelname)s %(message)s")
     # In a container this is process 1, which ignores a signal that it has no handler for.
     signal.signal(signal.SIGTERM, signal.default_int_handler)

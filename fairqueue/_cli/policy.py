@@ -1,4 +1,4 @@
-"""`fairqueue validate` and `schema`. They need no app and no Redis."""
+"""`fairqueue validate` and `schema`."""
 
 from __future__ import annotations
 
@@ -7,21 +7,60 @@ import sys
 from pathlib import Path
 
 import click
+from click.core import ParameterSource
+from kombu.exceptions import OperationalError
+from redis import RedisError
 
-from fairqueue._cli.common import json_option, print_json
+from fairqueue._app import FairQueue
+from fairqueue._broker import policies
+from fairqueue._cli.common import fair_queue_despite_policy, json_option, print_json, session, warn
 from fairqueue._errors import PolicyError
 from fairqueue._policy.model import Policy
 from fairqueue._policy.source import read_policy
-from fairqueue.monitoring._words import counted, printable
+from fairqueue.monitoring._words import counted, printable, without_passwords
+
+
+def _check_against_app(fq: FairQueue, policy: Policy) -> None:
+    """Raises `PolicyError` if tasks or overrides name something that the policy lacks."""
+    fq._app.loader.import_default_modules()
+    running, missing_plans = None, []
+    try:
+        missing_plans = policies.missing_plans(fq._broker, policy)
+        running = policies.running_policy(fq._broker)
+    except (RedisError, OperationalError) as error:
+        warn(without_passwords(f"Overrides were not checked. {session().describe(error)}"))
+    problems = fq._edits.missing_resources(running or fq._broker.policy(), policy)
+    if problems := [*problems, *map(str, missing_plans)]:
+        raise PolicyError("\n".join(problems))
+
+
+def _checked_policy(file: Path | None) -> tuple[object, Policy]:
+    """What to call the policy, and the policy."""
+    root = click.get_current_context().find_root()
+    # CELERY_APP may be set for other reasons, where the app cannot even be imported.
+    if file and root.get_parameter_source("app") is not ParameterSource.COMMANDLINE:
+        return file, read_policy(file)
+    if not session().app_name:
+        raise click.UsageError("Name a policy file, or the app: fairqueue -A tasks validate")
+    fq = fair_queue_despite_policy()
+    if not file and fq._source.error:
+        raise fq._source.error
+    policy = read_policy(file) if file else fq._broker.policy()
+    _check_against_app(fq, policy)
+    return file or fq._source.path or "The app's policy", policy
 
 
 @click.command()
-@click.argument("file", type=click.Path(path_type=Path))
+@click.argument("file", type=click.Path(path_type=Path), required=False)
 @json_option
-def validate(file: Path, as_json: bool) -> None:
-    """Check a policy file, and exit 1 if it is wrong."""
+def validate(file: Path | None, as_json: bool) -> None:
+    """Check a policy, and exit 1 if it is wrong.
+
+    With -A, FILE is by default the app's own, and it must also have every resource that the app's
+    tasks name and every plan that overrides name.
+    """
     try:
-        policy = read_policy(file)
+        name, policy = _checked_policy(file)
     except PolicyError as error:
         if not as_json:
             raise
@@ -32,7 +71,7 @@ def validate(file: Path, as_json: bool) -> None:
         return
     nouns = ("plan", "tenant", "queue", "resource")
     parts = ", ".join(counted(len(getattr(policy, f"{noun}s")), noun) for noun in nouns)
-    click.echo(printable(f"{file} is valid: {parts}. Its fingerprint is {policy._fingerprint}."))
+    click.echo(printable(f"{name} is valid: {parts}. Its fingerprint is {policy._fingerprint}."))
 
 
 @click.command()

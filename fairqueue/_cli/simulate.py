@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 
 from fairqueue._broker.local import NoLocalServerError
-from fairqueue._cli.common import Count, Failure, fair_queue, json_option, print_json
+from fairqueue._cli.common import Count, Failure, fair_queue_for_reading, json_option, print_json
 from fairqueue._cli.demo import OutputFile, embedded_option, stopping_as_on_ctrl_c
 from fairqueue._policy import units
 from fairqueue._policy.model import Policy
@@ -179,7 +179,7 @@ def record(path: Path, duration: float, limit: int | None, force: bool) -> None:
     """
     if path.is_file() and not force:
         raise Failure(f"{path} exists. Name another file, or add --force to overwrite it.")
-    recorder = Recorder(fair_queue()._broker)
+    recorder = Recorder(fair_queue_for_reading()._broker)
     click.echo("Waiting for a worker's next heartbeat.", err=True)
     try:
         with (

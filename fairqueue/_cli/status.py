@@ -10,7 +10,7 @@ from fairqueue._cli import tables
 from fairqueue._cli.common import (
     Count,
     Failure,
-    fair_queue,
+    fair_queue_for_reading,
     json_option,
     known_queues,
     print_json,
@@ -21,6 +21,7 @@ from fairqueue.monitoring._lateness import EXIT_CODES, findings
 from fairqueue.monitoring._shares import recent_shares
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._why import reasons
+from fairqueue.monitoring._words import printable
 
 
 @click.command()
@@ -33,14 +34,16 @@ from fairqueue.monitoring._why import reasons
 @json_option
 def status(tenants: int | None, as_json: bool) -> None:
     """Show what waits, for how long, and whose it is."""
-    watch = Watch(fair_queue())
+    watch = Watch(fair_queue_for_reading())
     most = tenants if tenants is not None else 1000 if as_json else 10
+    missing = watch.missing_plans()
     if as_json:
-        print_json(watch.stats(most).model_dump())
+        print_json(watch.stats(most).model_dump() | ({"warnings": missing} if missing else {}))
         return
     stats = watch.stats(max(most, 200))
     shares = {name: recent_shares(queue) for name, queue in stats.queues.items()}
     notes = [*tables.refusals(stats), *tables.warnings(stats, watch.stock_tasks(stats.queues))]
+    notes += [tables.plain(f"! {message}", "yellow") for message in missing]
     console = tables.console()
     for part in (*tables.overview(stats, shares, most), "", tables.legend(), *notes):
         console.print(part)
@@ -52,26 +55,34 @@ def status(tenants: int | None, as_json: bool) -> None:
 def check(queue: str | None, as_json: bool) -> None:
     """Exit 0, 1 or 2 by whether work is late.
 
-    1 is a ticket: one tenant is past alert_age. 2 is a page: several tenants are, a late queue is
-    not moving or has no worker, or the check itself failed.
+    1 is a ticket: one tenant is past alert_age, or overrides name a plan that the policy lacks.
+    2 is a page: several tenants are late, a late queue is not moving or has no worker, or the
+    check itself failed.
     """
     try:
         with session().explaining():
-            watch = Watch(fq := fair_queue())
+            watch = Watch(fq := fair_queue_for_reading())
             names, stats = known_queues(fq, queue), watch.stats(most=10)
             found = [f for f in findings(stats, watch.stock_tasks(names)) if f.queue in names]
+            missing = watch.missing_plans()
     except Failure as failure:
-        # A failure would exit 1, which here means that only one tenant is late.
+        # A failure would exit 1, which here means that nobody need be woken.
         if as_json:
             print_json({"severity": "page", "error": failure.message, "queues": []})
         else:
             click.echo(f"PAGE: {failure.message}")
         sys.exit(EXIT_CODES["page"])
     severity = found[0].severity if found else "ok"
+    if missing and severity == "ok":
+        severity = "ticket"
     if as_json:
-        print_json({"severity": severity, "queues": [finding._asdict() for finding in found]})
+        report = {"severity": severity, "queues": [finding._asdict() for finding in found]}
+        print_json(report | ({"warnings": missing} if missing else {}))
     else:
         lines = [f"{finding.severity.upper()}: {finding.message}" for finding in found]
+        # The worst comes first, for monitors that read only one line.
+        place = sum(finding.severity != "ok" for finding in found)
+        lines[place:place] = [f"TICKET: {printable(message)}" for message in missing]
         click.echo("\n".join(lines) or "OK: There is no fair queue to check.")
     sys.exit(EXIT_CODES[severity])
 
@@ -81,7 +92,7 @@ def check(queue: str | None, as_json: bool) -> None:
 @json_option
 def why(tenant: str, as_json: bool) -> None:
     """Say what a tenant's work waits for."""
-    watch = Watch(fair_queue())
+    watch = Watch(fair_queue_for_reading())
     found = reasons(watch.stats(most=1, named=[tenant]), tenant, watch.settings(tenant))
     if as_json:
         print_json({"tenant": tenant, "queues": [reason._asdict() for reason in found]})

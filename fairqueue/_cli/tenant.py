@@ -7,14 +7,22 @@ from typing import Any
 import click
 
 from fairqueue._app import FairQueue
-from fairqueue._broker import admin, inspector
+from fairqueue._broker import admin, inspector, policies
 from fairqueue._cli import tables
-from fairqueue._cli.common import fair_queue, json_option, print_json, valid_tenant
+from fairqueue._cli.common import (
+    fair_queue,
+    fair_queue_for_reading,
+    json_option,
+    print_json,
+    valid_tenant,
+)
 from fairqueue._policy.model import TenantPolicy, parse_override
 
 
-def _describe(fq: FairQueue, tenant_id: str, override: admin.Override) -> dict[str, Any]:
-    settings = fq._broker.policy()._tenant(tenant_id, override.layer)
+def _describe(
+    fq: FairQueue, tenant_id: str, override: admin.Override, last_plans: dict[str, TenantPolicy]
+) -> dict[str, Any]:
+    settings = fq._broker.policy()._tenant(tenant_id, override.layer, last_plans)
     return {
         "tenant": tenant_id,
         "paused": override.paused,
@@ -28,7 +36,8 @@ def _value(value: object) -> str:
 
 
 def _print_one(fq: FairQueue, tenant_id: str, as_json: bool = False) -> None:
-    found = _describe(fq, tenant_id, admin.read_override(fq._broker, tenant_id))
+    override = admin.read_override(fq._broker, tenant_id)
+    found = _describe(fq, tenant_id, override, policies.last_plans(fq._broker))
     if as_json:
         print_json(found)
         return
@@ -41,7 +50,8 @@ def _print_one(fq: FairQueue, tenant_id: str, as_json: bool = False) -> None:
 
 
 def _print_all(fq: FairQueue, as_json: bool) -> None:
-    found = [_describe(fq, *row) for row in inspector.overrides(fq._broker).items()]
+    last_plans = policies.last_plans(fq._broker)
+    found = [_describe(fq, *row, last_plans) for row in inspector.overrides(fq._broker).items()]
     if as_json:
         print_json(found)
     elif not found:
@@ -107,6 +117,6 @@ def reset(tenant_id: str) -> None:
 def show(tenant_id: str | None, as_json: bool) -> None:
     """Show a tenant's settings, or list every override and pause."""
     if tenant_id is None:
-        _print_all(fair_queue(), as_json)
+        _print_all(fair_queue_for_reading(), as_json)
     else:
-        _print_one(fair_queue(), tenant_id, as_json)
+        _print_one(fair_queue_for_reading(), tenant_id, as_json)

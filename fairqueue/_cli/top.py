@@ -19,7 +19,7 @@ from fairqueue._cli.common import (
     Count,
     Failure,
     Number,
-    fair_queue,
+    fair_queue_for_reading,
     json_option,
     print_json,
     session,
@@ -91,7 +91,7 @@ def top(interval: float, count: int | None, as_json: bool) -> None:
 
     With --json, or with no terminal, it prints one reading after another, and by default only one.
     """
-    watch, console = Watch(fair_queue()), tables.console()
+    watch, console = Watch(fair_queue_for_reading()), tables.console()
     screen = _Screen(watch, console, interval)
     with contextlib.suppress(KeyboardInterrupt):
         if as_json:

@@ -233,10 +233,22 @@ class Policy(_Section):
             return own
         return own.model_copy(update={"max_queued": UNLIMITED})
 
-    def _tenant(self, tenant: str, override: TenantPolicy | None = None) -> TenantPolicy:
-        """Every layer merged, for showing. The scripts merge the same layers in `rules.lua`."""
-        top = (override or TenantPolicy())._over(self._own(tenant))
-        plan = self.plans.get(top.plan or self.defaults.plan or "", TenantPolicy())
+    def _tenant(
+        self,
+        tenant: str,
+        override: TenantPolicy | None = None,
+        last_plans: Mapping[str, TenantPolicy] | None = None,
+    ) -> TenantPolicy:
+        """Every layer merged, for showing. The scripts merge the same layers in `rules.lua`.
+
+        An override may name a plan that the policy no longer has. It gets that plan's settings
+        from `last_plans`, or else the plan that the tenant would have with no override.
+        """
+        own = self._own(tenant)
+        top = (override or TenantPolicy())._over(own)
+        plans = {**last_plans, **self.plans} if last_plans else self.plans
+        name = top.plan if top.plan in plans else own.plan or self.defaults.plan
+        plan = plans.get(name or "", TenantPolicy())
         return top._over(plan._over(self.defaults._over(BUILT_IN)))
 
     @cached_property

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import logging
 import os
 import re
 import sys
+import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from fairqueue._errors import PolicyError
+from fairqueue._policy.background import compute
 from fairqueue._policy.model import Policy
+from fairqueue._process import PerProcess
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -24,6 +29,25 @@ PolicyLike = Policy | Mapping[str, Any] | str | os.PathLike[str] | None
 
 logger = logging.getLogger("fairqueue")
 _RECHECK_S = 0.25
+# A larger file takes too long to read inside a caller's call, so a thread of its own reads it.
+_LARGE_BYTES = 32 * 1024
+_tolerates_errors = ContextVar("tolerates_errors", default=False)
+
+
+class _Stamp(NamedTuple):
+    """Changes whenever the file does."""
+
+    modified_ns: int
+    size: int
+    inode: int
+
+
+def _stamp(path: Path) -> _Stamp | None:
+    try:
+        stat = path.stat()
+    except OSError:
+        return None
+    return _Stamp(stat.st_mtime_ns, stat.st_size, stat.st_ino)
 
 
 def _read_text(path: Path) -> str:
@@ -56,16 +80,61 @@ def read_policy(path: Path) -> Policy:
     return _named(path, keys)
 
 
+def _read_large(path: Path) -> Policy:
+    policy = read_policy(path)
+    _ = policy._fingerprint  # It is slow to work out, and is kept.
+    return policy
+
+
+class Listener(Protocol):
+    """Hears of each edit of the file, on whichever thread read it."""
+
+    def check(self, old: Policy, new: Policy) -> None:
+        """Raises `PolicyError` to reject the edit."""
+
+    def prepare(self, new: Policy) -> None:
+        """Does the slow work that the first use of a large policy would otherwise do."""
+
+    def changed(self, old: Policy, new: Policy) -> None:
+        """Runs once `new` is in force."""
+
+
+@contextlib.contextmanager
+def tolerating_errors() -> Iterator[None]:
+    """A `PolicySource` that is made inside this keeps its file's error, and does not raise it.
+
+    It is for commands that only read, which are most needed when something is broken.
+    """
+    token = _tolerates_errors.set(True)
+    try:
+        yield
+    finally:
+        _tolerates_errors.reset(token)
+
+
 class PolicySource:
-    """The policy in force. After a bad edit of the file, that stays the last good one."""
+    """The policy in force. After a bad edit of the file, that stays the last good one.
+
+    Any thread may call `current`. Only the one that holds `_reloading` changes the other fields.
+    """
 
     def __init__(self, given: PolicyLike) -> None:
-        self._path: Path | None = None
+        self.path: Path | None = None
+        self.is_tolerant = _tolerates_errors.get()
+        # Why the file has never been read. Only a tolerant source can have this.
+        self.error: PolicyError | None = None
+        self.listener: Listener | None = None
         self._recheck_at = 0.0
+        self._reloading = PerProcess(threading.Lock)
         if isinstance(given, str | os.PathLike):
-            self._path = Path(given).absolute()
-            self._read = self._seen = self._stamp()
-            self._policy = read_policy(self._path)
+            self.path = Path(given).absolute()
+            self._read = self._seen = _stamp(self.path)
+            try:
+                self._policy = read_policy(self.path)
+            except PolicyError as error:
+                if not self.is_tolerant:
+                    raise
+                self._policy, self.error = Policy(), error
         elif isinstance(given, Policy):
             self._policy = given
         elif given is None or isinstance(given, Mapping):
@@ -76,37 +145,64 @@ class PolicySource:
             )
 
     def current(self) -> Policy:
-        if self._path and time.monotonic() >= self._recheck_at:
+        if self.path and time.monotonic() >= self._recheck_at:
             self._recheck_at = time.monotonic() + _RECHECK_S
-            self._reload(self._path)
+            self._look_for_edit(self.path)
         return self._policy
 
-    def _stamp(self) -> tuple[int, int, int] | None:
-        assert self._path
-        try:
-            stat = self._path.stat()
-        except OSError:
-            return None
-        return stat.st_mtime_ns, stat.st_size, stat.st_ino
+    def use_until_mended(self, policy: Policy) -> None:
+        """Stands in for a broken file."""
+        self._policy = policy
 
-    def _reload(self, path: Path) -> None:
-        stamp, before = self._stamp(), self._seen
-        self._seen = stamp
-        if stamp == self._read:
+    def _look_for_edit(self, path: Path) -> None:
+        lock = self._reloading.get()
+        if not lock.acquire(blocking=False):
             return
-        # An editor empties the file before it writes, and an empty file is a valid policy.
-        if stamp != before and (not stamp or not stamp[1]):
-            return
-        policy: Policy | PolicyError
+        with contextlib.ExitStack() as cleanup:
+            cleanup.callback(lock.release)
+            stamp, before = _stamp(path), self._seen
+            self._seen = stamp
+            if stamp == self._read:
+                return
+            size = stamp.size if stamp else 0
+            # An editor empties the file before it writes, and an empty file is a valid policy.
+            if stamp != before and not size:
+                return
+            if size <= _LARGE_BYTES:
+                self._reload(path, stamp, in_background=False)
+                return
+
+            def reload_and_release() -> None:
+                try:
+                    self._reload(path, stamp, in_background=True)
+                finally:
+                    lock.release()
+
+            threading.Thread(
+                target=reload_and_release, name="fairqueue-policy", daemon=True
+            ).start()
+            cleanup.pop_all()
+
+    def _reload(self, path: Path, stamp: _Stamp | None, *, in_background: bool) -> None:
+        old = self._policy
         try:
-            policy = read_policy(path)
+            new = compute(lambda: _read_large(path)) if in_background else read_policy(path)
+            if _stamp(path) != stamp:
+                return  # It was being written, so this may be a part of it.
+            is_changed = new._fingerprint != old._fingerprint
+            if is_changed and self.listener:
+                self.listener.check(old, new)
+                if in_background:
+                    self.listener.prepare(new)
         except PolicyError as error:
-            policy = error
-        if self._stamp() != stamp:
-            return  # It was being written, so this may be a part of it.
-        self._read = stamp
-        if isinstance(policy, PolicyError):
-            logger.error("The policy was not reloaded; the last good one stays. %s", policy)
-        elif policy._fingerprint != self._policy._fingerprint:
-            self._policy = policy
+            if _stamp(path) == stamp:
+                self._read = stamp
+                logger.error("The policy was not reloaded; the last good one stays. %s", error)
+            return
+        if is_changed:
+            self._policy = new
+        self._read, self.error = stamp, None
+        if is_changed:
             logger.info("Reloaded the policy from %s", path)
+            if self.listener:
+                self.listener.changed(old, new)

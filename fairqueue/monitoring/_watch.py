@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol
 
-from fairqueue._broker import admin, inspector
+from fairqueue._broker import admin, inspector, policies
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.stats import Stats
 from fairqueue._policy.model import TenantPolicy
@@ -34,7 +34,12 @@ class Watch:
         return inspector.inspect(self.broker, queues=queues, most=most, named=named)
 
     def settings(self, tenant: str) -> TenantPolicy:
-        return self.broker.policy()._tenant(tenant, admin.read_override(self.broker, tenant).layer)
+        override = admin.read_override(self.broker, tenant).layer
+        return self.broker.policy()._tenant(tenant, override, policies.last_plans(self.broker))
+
+    def missing_plans(self) -> list[str]:
+        """A message for each plan that overrides name, and that the policy lacks."""
+        return [str(plan) for plan in policies.missing_plans(self.broker, self.broker.policy())]
 
     def stock_tasks(self, queues: Iterable[str]) -> dict[str, int]:
         """What producers without fairqueue sent to fair queues, and no worker has taken in."""

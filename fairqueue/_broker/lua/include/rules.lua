@@ -41,10 +41,22 @@ local function settings_of(tenant)
   if not settings then
     local own = (rules.has_tenants or tenant == 'default') and rule('t:' .. tenant)
     local override = override_of(tenant)
-    local plan = override and override.plan or own and own.plan or rules.defaults.plan
+    local plan
+    if override and override.plan then
+      plan = rule('p:' .. override.plan)
+      if not plan then
+        -- The plan has been renamed or removed, so its last settings hold.
+        plan = call('HGET', META, 'plan:' .. override.plan)
+        plan = plan and decode(plan)
+      end
+    end
+    local plan_name = own and own.plan or rules.defaults.plan
+    if not plan and plan_name then
+      plan = rule('p:' .. plan_name)
+    end
     settings = rules.defaults
     if own or override or plan then
-      settings = lay_over(lay_over({}, settings), plan and rule('p:' .. plan))
+      settings = lay_over(lay_over({}, settings), plan)
       lay_over(lay_over(settings, own), override)
     end
     known_settings[tenant] = settings
