@@ -137,6 +137,8 @@ def test_a_group_that_fits_an_empty_queue_is_told_to_retry(world, policy, size):
 def test_one_task_against_a_bound_of_zero_finds_the_queue_full(world, table):
     world.configure(**table)
     assert isinstance(world.send().to_error(), QueueFull)
+    group = [world.new_task("default", queue="open"), world.new_task()]
+    assert isinstance(world.publish(group, whole=True).to_error(), QueueFull)
 
 
 @pytest.mark.parametrize("passing", [{"rate": "1/h"}, {"max_queued": 1}])

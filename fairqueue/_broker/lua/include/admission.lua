@@ -83,19 +83,18 @@ local function find_lasting_refusal(claims, bills, is_whole)
       return refused
     end
   end
-  -- A max_queued of 0 is how an operator closes a queue for a while, so one task may try again.
-  local is_single = #claims == 1 and claims[1].tasks == 1
   local tasks_in, bytes_in = {}, {}
   for _, part in ipairs(claims) do
     local t, q = part.t, part.t.q
     local tasks, bytes = tasks_in[q] or 0, bytes_in[q] or 0
     tasks_in[q], bytes_in[q] = tasks + part.tasks, bytes + part.bytes
     local bound = settings_of(t.id).max_queued
-    if not is_single and bound and part.tasks > bound then
+    -- A max_queued of 0 closes a tenant or a queue for a while, so one task there may try again.
+    if part.tasks > 1 and bound and part.tasks > bound then
       return too_large(t, 'cost', 'tenant', bound, part.tasks)
     end
     bound = q.rules.max_queued
-    if not is_single and is_past_bound(bound, tasks, 0, part.tasks, part.tasks) then
+    if tasks_in[q] > 1 and is_past_bound(bound, tasks, 0, part.tasks, part.tasks) then
       return too_large(t, 'cost', 'queue', bound, tasks_in[q])
     end
     bound = q.rules.max_queued_bytes
