@@ -135,7 +135,7 @@ class FairQueue:
         """Holds a slot of the resource for a `with` or an `async with`."""
         self._broker.policy()._resource(resource)
         timeout_s = None if timeout is None else units.parse_duration(timeout)
-        return Slot(None if self._app.conf.task_always_eager else self._keeper, resource, timeout_s)
+        return Slot(None if self._is_eager() else self._keeper, resource, timeout_s)
 
     def limiter(
         self,
@@ -158,9 +158,8 @@ class FairQueue:
             raise PolicyError(f"replicas: {replicas!r} is not a whole number, 1 or more")
         is_bucket = limit.algorithm in ("token_bucket", "gcra")
         most = limit.burst if is_bucket and limit.burst else limit.rate.count
-        return Limiter(
-            self._quick_broker, Meter(name, limit.algorithm, limit.rate, most), on_error, replicas
-        )
+        meter = Meter(name, limit.algorithm, limit.rate, most)
+        return Limiter(self._quick_broker, meter, on_error, replicas, self._is_eager)
 
     def stats(self) -> Stats:
         """The state of every queue and resource, with up to 1,000 tenants for each queue."""
@@ -170,13 +169,21 @@ class FairQueue:
         """Overrides the tenant's keys for the whole fleet. `None` removes one key's override."""
         layer = parse_override(self._broker.policy(), keys)
         unset = [key for key, value in keys.items() if value is None]
-        admin.set_override(self._broker, _tenant_id(tenant), layer, unset)
+        name = _tenant_id(tenant)
+        if not self._is_eager():
+            admin.set_override(self._broker, name, layer, unset)
         self._publisher.refusals.clear()
 
     def reset_tenant(self, tenant: units.TenantId) -> None:
         """Returns the tenant to what the policy says."""
-        admin.reset_override(self._broker, _tenant_id(tenant))
+        name = _tenant_id(tenant)
+        if not self._is_eager():
+            admin.reset_override(self._broker, name)
         self._publisher.refusals.clear()
+
+    def _is_eager(self) -> bool:
+        """Then nothing is limited, and Redis is not needed."""
+        return bool(self._app.conf.task_always_eager)
 
     def _on_worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:

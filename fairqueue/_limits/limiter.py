@@ -89,7 +89,7 @@ class Limiter:
         meter: Meter,
         on_error: OnError,
         replicas: int,
-        is_eager: Callable[[], bool] = bool,
+        is_eager: Callable[[], bool],
     ) -> None:
         self._is_eager = is_eager
         self._broker, self._meter, self._on_error = broker, meter, on_error
@@ -127,6 +127,7 @@ class Limiter:
             raise RateLimited(
                 f"limiter {self._meter.name!r} has no room for {text!r} for {reading.wait_s:.3g}s",
                 retry_after=with_jitter(reading.wait_s),
+                exact_wait=reading.wait_s,
                 limit=self._meter.rate.count,
                 remaining=reading.remaining,
                 window=self._meter.rate.period_s,

@@ -78,6 +78,12 @@ def test_eager_mode_needs_no_redis(broker):
     assert chord([halve.s("a", 1), halve.s("a", 2)], total.s()).apply_async(deadline=5).get() == 3
     report = fq.fan_out([halve.s("a", 1), halve.s("a", 0)]).get()
     assert [item.status for item in report.items] == ["ok", "failed"]
+    limiter = fq.limiter("api", rate="1/h", on_error="closed")
+    assert [bool(limiter.allow()), bool(limiter.allow()), limiter.reserve().delay] == [1, 1, 0]
+    fq.set_tenant("acme", weight=2)
+    fq.reset_tenant("acme")
+    with pytest.raises(PolicyError, match="weight"):
+        fq.set_tenant("acme", weight=-1)
 
 
 @pytest.mark.hook("Task.apply")

@@ -75,7 +75,7 @@ class AppPart:
             elif is_exact:
                 time.sleep(min(verdict.wait_s, 1))
             else:
-                time.sleep(min(left_s, pause_s * random.uniform(0.5, 1)))
+                time.sleep(min(left_s, pause_s * random.SystemRandom().uniform(0.5, 1)))
                 pause_s = min(pause_s * 2, 0.2)
 
 
