@@ -90,9 +90,9 @@ def set_keys(tenant_id: str, pairs: tuple[str, ...], **options: str | None) -> N
     if not given:
         raise click.UsageError("Give a key to set, such as weight=4.")
     fq, keys = fair_queue(), {key: value or None for key, value in given.items()}
-    # First, or a key named "tenant" would collide with the argument of that name.
-    parse_override(fq._broker.policy(), keys)
-    fq.set_tenant(tenant_id, **keys)
+    # Not through `set_tenant`, which writes nothing for an app in eager mode.
+    layer = parse_override(fq._broker.policy(), keys)
+    admin.set_override(fq._broker, tenant_id, layer, [k for k, v in keys.items() if v is None])
     _print_one(fq, tenant_id)
 
 
@@ -107,7 +107,7 @@ set_keys.params += [
 def reset(tenant_id: str) -> None:
     """Return a tenant to what the policy says. A pause stays."""
     fq = fair_queue()
-    fq.reset_tenant(tenant_id)
+    admin.reset_override(fq._broker, tenant_id)
     _print_one(fq, tenant_id)
 
 
