@@ -75,7 +75,7 @@ def purge(broker: Broker, queue: str, tenant: str | None = None) -> int:
     """Revokes what waits, and leaves each task to be reported. Returns how many."""
     waiting, revoked = count_waiting(broker, queue, tenant), 0
     cursors = [b"0"] * 3
-    # Stopping at the first count keeps a busy producer from making this endless.
+    # It stops at the number that waited at the start, or a busy producer could keep it going.
     while any(cursors) and revoked < waiting:
         count, *cursors = broker.run("purge", escape(queue), escape(tenant or ""), *cursors)
         revoked += count

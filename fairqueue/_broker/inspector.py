@@ -40,7 +40,7 @@ def _highest(rankings: Iterable[Sequence[bytes]]) -> list[str]:
 
 
 def _by_figure(scores: Sequence[bytes | None]) -> list[int]:
-    """Sums each figure's minutes."""
+    """The total of each figure, from its score in each of the recent minutes."""
     minutes = stats.RECENT_MINUTES
     return [
         sum(int(float(score or 0)) for score in scores[at : at + minutes])
@@ -97,7 +97,7 @@ class _QueueReading:
         return [self._broker.keys.queue(self._name, figure, str(minute)) for minute in minutes]
 
     def _notable(self) -> list[str]:
-        """The oldest, the shed, the busiest, the most refused, and then any others that fit."""
+        """Tenants to list: the longest waiting, shed, busiest, most refused and paused first."""
         keys, most = self._broker.keys, self._most
         leaders = self._recent_keys("busy") + self._recent_keys("refused")
         _, paused, (_, page), *tops = self._broker.read(
@@ -147,7 +147,7 @@ class _QueueReading:
         is_paused = bool(state["paused"] or self.state["paused"])
         is_held = is_paused or state["held_until"] > self._now_ms
         oldest = min([lane["due"] for lane in lanes.values()] + due, default=self._now_ms)
-        gates = {part for lane in lanes for part in lane[1:].split("+") if part}
+        resources = {part for lane in lanes for part in lane[1:].split("+") if part}
         return stats.TenantStats(
             queued=state["queued"] + moved,
             held=state["queued"] + moved if is_held else 0,
@@ -158,7 +158,7 @@ class _QueueReading:
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["capped"]),
-            resources=sorted(map(unescape, gates)),
+            resources=sorted(map(unescape, resources)),
             shed_level=state["shed"] if state["queued"] or state["running"] else 0,
             recent_served=recent[0],
             recent_seconds=recent[1] / 1000,
@@ -274,7 +274,7 @@ def inspect(
     Each lists its `most` notable tenants, and those of `named` that have work or lately had some.
     """
     keys, policy, named = broker.keys, broker.policy(), list(named)
-    most = max(1, most)  # To Redis, the first 0 of a range would be all of it.
+    most = max(1, most)  # Asked for the first 0 of a range, Redis would give all of it.
     now_ms, known, infos, dead = broker.read(
         ("SMEMBERS", keys.queues),
         ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),

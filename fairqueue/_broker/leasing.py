@@ -1,4 +1,4 @@
-"""A worker's calls: fetch, renew, sweep, wait for work, and claim reports."""
+"""A worker's calls: fetch, renew, sweep, wait for work, and take reports."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ from fairqueue._broker.tasks import StoredTask
 Outcome = Literal[
     # The task is over.
     "succeeded", "failed", "timed_out", "retried", "ignored", "revoked", "undecodable",
-    # It goes back to its queue.
-    "unstarted", "requeued", "pushback", "regated", "lost",
-    # It is "lost" if it may run again, and a failure if not.
+    # It goes back to its queue. Only "lost" counts towards `max_deliveries`. A task that was
+    # "interrupted" had started, and its worker stopped it on purpose.
+    "unstarted", "requeued", "pushback", "resources_changed", "interrupted", "lost",
+    # Its worker is gone. The broker takes this as "lost" if it may run again, or else as a failure.
     "lapsed",
 ]  # fmt: skip
 
@@ -29,19 +30,20 @@ class Ending(NamedTuple):
     lease_id: str
     outcome: Outcome
     took_us: int = 0
-    # Milliseconds for "pushback"; the new resources for "regated".
+    # Milliseconds for "pushback"; the new resources for "resources_changed".
     detail: str | int = ""
 
 
 class Fetched(NamedTuple):
     tasks: list[StoredTask]
-    # When another fetch could start more, with no wake-up to say so.
+    # When to fetch again, because a task will fall due then and no wake-up token will say so.
     again_in_s: float | None
+    # Reports have been added since the last fetch from these queues, or by this one.
     has_reports: bool
 
 
 class WorkerInfo(NamedTuple):
-    """How a worker shows that it is alive."""
+    """What a worker tells the broker of itself, at each sweep."""
 
     worker_id: str
     hostname: str
@@ -54,7 +56,9 @@ class WorkerInfo(NamedTuple):
 
 
 class Swept(NamedTuple):
+    # When the next sweep is needed, if the broker knows of a reason.
     again_in_s: float | None
+    # Every queue that has reports, whichever worker consumes it.
     reporting: list[str]
     # By queue: the age in seconds of its oldest task, and whose that is.
     oldest: dict[str, tuple[float, str]]
@@ -106,6 +110,7 @@ def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
 def sweep(
     broker: Broker, info: WorkerInfo, lasts_s: float, replaces: WorkerInfo | None = None
 ) -> Swept:
+    """Lists the worker for `lasts_s`, ends lapsed leases, and drops expired tasks."""
     old = replaces.pack() if replaces and replaces != info else ""
     again_ms, reporting, oldest = broker.run(
         "sweep", info.pack(), old, ms(lasts_s), *map(escape, info.queues)
@@ -133,23 +138,40 @@ def pass_on(broker: Broker, token: bytes) -> None:
 
 
 def recheck_held(broker: Broker, queue: str) -> None:
+    """Has the broker look again at tenants that a limit holds, since the policy may be new."""
     cursor = b"0"
     while (cursor := broker.run("recheck", escape(queue), cursor)) != b"0":
         pass
 
 
 def take_reports(
-    broker: Broker, queue: str, claim: str, settled: str = "", *, more: bool = True
+    broker: Broker, queue: str, lease: str, finished: str = "", *, more: bool = True
 ) -> list[tuple[str, bytes]]:
-    """Each report's kind, and its stored task or its run's id."""
-    reports = broker.run("claim_reports", escape(queue), claim, settled, int(more))
+    """Ends the `finished` lease on reports, and takes more of them under a new one.
+
+    Returns each report's kind, and its stored task or its run's id.
+    """
+    reports = broker.run("take_reports", escape(queue), lease, finished, int(more))
     return [(kind.decode(), rest) for kind, rest in (text.split(b" ", 1) for text in reports)]
 
 
+def renew_reports(broker: Broker, queue: str, lease: str, left: int) -> bool:
+    """Keeps the lease on its last `left` reports. Returns False if another worker has them now."""
+    return bool(broker.run("renew_reports", escape(queue), lease, left))
+
+
 def next_report(broker: Broker, queue: str) -> tuple[str, bytes] | None:
-    text = broker.read(("LINDEX", broker.keys.queue(queue, "reports"), 0))[1]
+    """The first report that waits, or else the first under a lease that has lapsed."""
+    key = broker.keys.queue(queue, "reports")
+    now_ms, text, oldest = broker.read(
+        ("LINDEX", key, 0), ("ZRANGE", f"{key}:claims", 0, 0, "WITHSCORES")
+    )
+    if not text and oldest and float(oldest[1]) <= now_ms:
+        text = broker.read(("LINDEX", f"{key}:{oldest[0].decode()}", 0))[1]
+    if not text:
+        return None
     kind, _, rest = text.partition(b" ")
-    return (kind.decode(), rest) if text else None
+    return kind.decode(), rest
 
 
 def eviction_policy(broker: Broker) -> str | None:

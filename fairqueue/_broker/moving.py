@@ -1,4 +1,4 @@
-"""Moves waiting tasks between the lanes and stock Celery's lists. Each move is atomic."""
+"""Moves waiting tasks between fair queues and stock Celery's lists. Each move is atomic."""
 
 from __future__ import annotations
 

@@ -38,7 +38,8 @@ def read_callback(broker: Broker, run_id: str) -> bytes:
 
 
 def wait_until_done(broker: Broker, run_id: str, timeout_s: float) -> None:
-    # Moving the mark onto its own list leaves it there for every other waiter.
+    # The list gets one element when the run ends. Moving that from the list to the same list
+    # blocks until it is there, and leaves it for every other caller.
     key = broker.keys.batch(run_id, "done")
     broker.client.wait("BLMOVE", key, key, "LEFT", "RIGHT", f"{max(timeout_s, 0.01):.3f}")
 

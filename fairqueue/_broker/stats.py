@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 # The figures named `recent_` cover this minute and the four before it.
 RECENT_MINUTES = 5
-# Why a queue is late. The last is a ticket, and the others are a page.
+# Why a queue is late. The alerts page someone for each of these but "one_tenant".
 LateCause = Literal["no_worker", "stalled", "many_tenants", "one_tenant"]
 
 
@@ -109,5 +109,5 @@ class Stats(_Figures):
     resources: dict[str, ResourceStats]
     workers: list[WorkerStats]
     dead: int
-    # Who runs which policy, by its fingerprint. More than one entry is a disagreement.
+    # Who runs which policy, by its fingerprint. More than one key means that they disagree.
     policies: dict[str, list[str]]

@@ -54,9 +54,9 @@ class Worker:
     def __init__(self, fq: FairQueue) -> None:
         self._fq, self._app, self._broker = fq, fq._app, fq._broker
         self._leases = 0
-        # While a task runs: when it started, and its place in a fan-out.
+        # While a task runs: when it started, and its `item` if it is part of a fan-out.
         self._running: tuple[float, dict[str, Any]] | None = None
-        # When more could start, if the last look found nothing.
+        # If `run_next` found nothing: how long until a task could start, if that is known.
         self.again_in_s: float | None = None
 
     def run_next(self) -> TaskRun | None:

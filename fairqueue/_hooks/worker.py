@@ -3,19 +3,26 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from celery.worker.control import Panel
+from celery.worker.request import Request
 
-from fairqueue._hooks.hook import Hook, Wrap
+from fairqueue._hooks.hook import Hook, Method, Wrap, replace_method
 
 _POOL, _PREFORK = "celery.concurrency.base:BasePool", "celery.concurrency.asynpool:AsynPool"
-_JOB = "billiard.pool:ApplyResult"
+_JOB, _CONSUMER = "billiard.pool:ApplyResult", "celery.worker.consumer.consumer:Consumer"
+_THREAD_JOB = "celery.concurrency.thread:ApplyResult"
 _KEPT = "Keeps the jobs that a child is running through a `flush`."
 HOOKS = [
     Hook("celery.worker.control:Panel", "data", "Stores revokes from clients such as Flower."),
     Hook("celery.app.task:Task", "retry", "Holds a task with a `retry_budget` to it."),
+    Hook(_CONSUMER, "on_task_request", "An error on the way to the pool would cost a slot."),
+    Hook(_CONSUMER, "task_buckets", "With `fleet_rate_limits`, the broker holds the rate instead."),
+    Hook("celery.worker.request:Request", "cancel", "No signal says that a task was cancelled."),
+    Hook(_THREAD_JOB, "f", "A thread can end without calling any of the job's callbacks."),
+    Hook(_JOB, "_callback", "Finds a job that could not be sent, which the pool would keep."),
     Hook(_POOL, "apply_async", "No signal says that a job has left the pool, however it ended."),
     Hook(_POOL, "flush", "Celery forgets running jobs when it loses its connection."),
     Hook("celery.concurrency.prefork:TaskPool", "_pool", "The pool inside, for its size and jobs."),
@@ -38,6 +45,41 @@ def wrap_revoke_commands(wrap: Wrap) -> None:
 
 def wrap_retry(task: Any, wrap: Wrap) -> None:
     task.retry = wrap(task.retry)
+
+
+def wrap_handover(consumer: Any, wrap: Wrap) -> None:
+    """`wrap` is given the function of (request) that calls `request.execute_using_pool`."""
+    consumer.on_task_request = wrap(consumer.on_task_request)
+
+
+def wrap_cancel(wrap: Wrap) -> None:
+    """`wrap` is given a method of (request, pool)."""
+    replace_method(Request, "cancel", wrap)
+
+
+def drop_local_rate_limit(consumer: Any, task_name: str) -> None:
+    consumer.task_buckets[task_name] = None
+
+
+def when_thread_ends(handle: Any, call: Callable[[bool, BaseException | None], None]) -> None:
+    """Calls back with whether the job was cancelled before it ran, and what its thread raised.
+
+    `handle` is what the pool's `apply_async` returned. Only the thread and gevent pools give one.
+    """
+    if future := getattr(handle, "f", None):
+        future.add_done_callback(
+            lambda done: call(True, None) if done.cancelled() else call(False, done.exception())
+        )
+    elif hasattr(handle, "rawlink"):
+        handle.link(lambda greenlet: call(False, greenlet.exception))
+
+
+def forget_unsent_job(pool: Any, callback: Method) -> None:
+    """billiard records a job before it pickles it, and keeps the record if that raises."""
+    jobs = pool._pool._cache
+    for job in list(jobs.values()):
+        if job._callback == callback:
+            del jobs[job._job]
 
 
 def wrap_pool_apply(pool: Any, wrap: Wrap) -> None:

@@ -1,5 +1,6 @@
 """Leases hold Celery's delivery rules when workers stop, freeze and die."""
 
+import os
 import signal
 
 import pytest
@@ -17,6 +18,11 @@ LEASE = {"lease": "2s"}
 def holder_of(fleet, workers):
     name = fleet.starts(1)[0]["worker"]
     return next(worker for worker in workers if worker.name == name)
+
+
+def wait_until_accepted(fleet):
+    """Celery cancels only the tasks that it has heard a child accept."""
+    wait_for(lambda: any((fleet.app.control.inspect(limit=1, timeout=10).active() or {}).values()))
 
 
 def test_a_task_five_leases_long_runs_once(fleet):
@@ -105,6 +111,7 @@ def test_a_task_that_kills_its_process_ends_up_dead(fleet):
     assert [dead.stored.name for dead in admin.list_dead(fleet.fq._broker)] == ["end_by"]
 
 
+@pytest.mark.hook("BasePool.apply_async")
 @pytest.mark.parametrize("acks_late", [pytest.param(False, marks=pytest.mark.short), True])
 def test_however_a_task_ends_the_tenants_next_one_starts(fleet, acks_late):
     # A leaked lease would last far longer than this test waits.
@@ -165,6 +172,38 @@ def test_after_every_connection_drops_a_worker_has_exactly_its_slots(fleet, pool
     assert len(fleet.starts()) == 7
 
 
+@pytest.mark.real_redis
+@pytest.mark.hook("BasePool.flush", "TaskPool._pool", "ApplyResult._accepted", "ApplyResult._job")
+@pytest.mark.hook("AsynPool._write_to", "AsynPool._cache", "AsynPool._is_alive")
+@pytest.mark.hook("AsynPool._busy_workers")
+def test_tasks_that_children_have_yet_to_accept_outlast_a_lost_connection(fleet):
+    tasks = fleet.setup({"lease": "10m"}, backend=False)
+    worker = fleet.worker(slots=4)
+    children = pytest.importorskip("psutil").Process(worker.popen.pid).children()
+    for child in children:
+        child.suspend()
+
+    def send_and_wait_until_written(count):
+        tasks.hold.delay("acme", "go")
+        inspect = fleet.app.control.inspect(limit=1, timeout=2)
+        wait_for(lambda: stats_of(inspect).get("pool", {}).get("writes", {}).get("total") == count)
+
+    def stats_of(inspect):
+        return (inspect.stats() or {}).get(worker.name, {})
+
+    for count in (1, 2, 3):
+        send_and_wait_until_written(count)
+    fleet.redis.client_kill_filter(_type="pubsub")
+    wait_for(lambda: worker.log.count("Connected to redis") == 2)
+    send_and_wait_until_written(4)
+    for child in children:
+        child.resume()
+    assert len({row["pid"] for row in fleet.starts(4)}) == 4
+    fleet.release("go")
+    assert fleet.drained().totals.finished == {"succeeded": 4}
+    assert len(fleet.starts()) == 4
+
+
 def test_a_message_that_cannot_be_decoded_is_kept_as_dead(fleet):
     tasks = fleet.setup()
     refused = tasks.echo.apply_async((b"\x00bytes",), serializer="pickle")
@@ -180,6 +219,7 @@ def test_a_message_that_cannot_be_decoded_is_kept_as_dead(fleet):
     fleet.drained()
 
 
+@pytest.mark.hook("Panel.data")
 @pytest.mark.parametrize("revoker", ["with no worker up", "by a stock client"])
 def test_a_revoke_outlives_the_workers(fleet, revoker):
     tasks = fleet.setup()
@@ -213,6 +253,62 @@ def test_a_cold_shutdown_settles_its_leases_at_once(fleet, acks_late):
     assert_balanced(queue)
 
 
+@pytest.mark.hook("Request.cancel")
+@pytest.mark.parametrize(
+    ("pool", "to_children"),
+    [pytest.param("prefork", False, marks=pytest.mark.short), ("prefork", True), ("gevent", False)],
+)
+def test_a_soft_shutdown_is_not_a_loss(fleet, pool, to_children):
+    # With one delivery allowed, a single loss would make the task dead.
+    policy = {"lease": "10m", "max_deliveries": 1}
+    # Under gevent, Celery's signal handler fails if it has to sleep or to reach a result backend.
+    may_wait = pool != "gevent"
+    conf = {"task_acks_late": True, "worker_soft_shutdown_timeout": 0.2 if may_wait else 0}
+    tasks = fleet.setup(policy, backend=may_wait, **conf)
+    tasks.hold.delay("acme", "go")
+    tasks.work.delay("acme")
+    for count in (1, 2):
+        worker = fleet.worker("-P", pool, slots=1)
+        fleet.starts(count)
+        wait_until_accepted(fleet)
+        (worker.signal_all if to_children else worker.popen.send_signal)(signal.SIGQUIT)
+        worker.popen.wait(60)
+        assert (fleet.queue().queued, fleet.queue().totals.dead) == (2, 0)
+    fleet.release("go")
+    fleet.worker("-P", pool, slots=1)
+    assert fleet.drained().totals.finished == {"succeeded": 2}
+    starts = [(row["task"], row["again"]) for row in fleet.starts()]
+    assert starts == [("hold", False), ("hold", True), ("hold", True), ("work", False)]
+
+
+@pytest.mark.real_redis
+@pytest.mark.hook("Request.cancel")
+def test_a_task_that_celery_cancels_on_losing_its_connection_is_not_lost(fleet):
+    cancels = {"worker_cancel_long_running_tasks_on_connection_loss": True}
+    tasks = fleet.setup({"max_deliveries": 1}, backend=False, task_acks_late=True, **cancels)
+    fleet.worker(slots=1)
+    tasks.hold.delay("acme", "go")
+    fleet.starts(1)
+    wait_until_accepted(fleet)
+    fleet.redis.client_kill_filter(_type="pubsub")
+    assert fleet.starts(2)[1]["again"]
+    fleet.release("go")
+    assert fleet.drained().totals.finished == {"succeeded": 1}
+
+
+def test_a_crash_during_a_warm_shutdown_is_a_loss(fleet):
+    policy = {"lease": "10m", "max_deliveries": 1}
+    tasks = fleet.setup(policy, task_acks_late=True, task_reject_on_worker_lost=True)
+    worker = fleet.worker(slots=1)
+    tasks.hold.delay("acme", "never")
+    child = fleet.starts(1)[0]["pid"]
+    worker.popen.terminate()
+    wait_for(lambda: "Warm shutdown" in worker.log)
+    os.kill(child, signal.SIGKILL)
+    worker.popen.wait(60)
+    assert fleet.queue().totals.dead == 1
+
+
 def test_no_worker_holds_a_task_that_it_cannot_start(fleet):
     tasks = fleet.setup()
     for _ in range(3):
@@ -220,3 +316,14 @@ def test_no_worker_holds_a_task_that_it_cannot_start(fleet):
     fleet.workers(2, slots=1)
     assert len({row["worker"] for row in fleet.starts(2)}) == 2
     assert (fleet.queue().running, fleet.queue().queued) == (2, 1)
+
+
+@pytest.mark.hook("Consumer.task_buckets")
+def test_with_fleet_rate_limits_only_the_broker_holds_a_task_back(fleet):
+    tasks = fleet.setup({"fleet_rate_limits": True}, options={"add": {"rate_limit": "1/h"}})
+    fleet.worker(slots=1)
+    assert tasks.add.delay(1, 1).get(30) == 2
+    fleet.drained()
+    # The broker forgets that start, which a limit in the worker would remember for an hour.
+    assert fleet.redis.delete(*fleet.redis.keys("{fq}:r:*"))
+    assert tasks.add.delay(2, 2).get(30) == 4

@@ -62,11 +62,16 @@ end
 if save_batches() then
   again = now
 end
+for _, q in pairs(open_queues) do
+  if q.has_reports or q.is_asked and q.state.has_new_reports then
+    reply[2] = 1
+  end
+  if q.is_asked then
+    q.state.has_new_reports = nil
+  end
+end
 save_resources()
 save_all()
 
-for _, q in pairs(open_queues) do
-  reply[2] = q.has_reports and 1 or reply[2]
-end
 reply[1] = again and max(0, again - now) or -1
 return reply

@@ -13,11 +13,11 @@ from fairqueue._broker.broker import Broker
 from fairqueue._policy import units
 
 Status = Literal["ok", "failed", "timed_out", "never_started"]
-# What the broker records for an item that ended with no word from the task itself.
+# The error of an item that stored no result itself, by the outcome of its lease.
 _ENDINGS = {
     b"lapsed": "WorkerLostError: its worker was lost",
     b"lost": "WorkerLostError: its worker was lost too often",
-    b"failed": "WorkerLostError: its process ended, or no worker knows its task",
+    b"failed": "WorkerLostError: its process ended, or no worker could start it",
     b"succeeded": "its result could not be stored",
 }
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from fairqueue._errors import PolicyError
 from fairqueue._policy.model import Policy
 
-# These size the urgent pool, choose its queues, or must run only once.
+# Options that only the urgent worker gets: its size and queues, and beat, which must run once.
 _URGENT_ONLY = ("-c", "--concurrency", "--autoscale", "-Q", "--queues", "-X", "--exclude-queues")
 _BEAT = ("-B", "--beat")
 _FILES = ("--pidfile", "-S", "--statedb")

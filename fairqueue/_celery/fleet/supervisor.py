@@ -29,12 +29,14 @@ class _Child:
     name: str
     command: list[str]
     process: subprocess.Popen[bytes] | None = None
-    # When it started, or with no process, when it is to start.
+    # When its process started. While it has none, when the next one is to start.
     at: float = 0
     backoff_s: float = 0
 
 
 class Supervisor:
+    """It runs on the main thread. Signal handlers only add to `_signals`, for `run` to act on."""
+
     def __init__(self, commands: Mapping[str, list[str]], say: Callable[[str], None]) -> None:
         self._children = [_Child(name, command) for name, command in commands.items()]
         self._say = say
@@ -66,7 +68,8 @@ class Supervisor:
         elif number == signal.SIGQUIT or (number == signal.SIGINT and self._was_interrupted):
             self._stop(signal.SIGQUIT, "Cold shutdown.")
         else:
-            # A terminal gives Ctrl-C to the workers too, and to Celery a second one means cold.
+            # The terminal sends Ctrl-C to the workers too, and Celery takes a second SIGINT as a
+            # cold shutdown. So the first is passed on as SIGTERM.
             self._was_interrupted |= number == signal.SIGINT
             self._stop(signal.SIGTERM, "Warm shutdown: running tasks finish first.")
 

@@ -21,6 +21,8 @@ from fairqueue._transport.server import KombuServer
 
 
 class Adoption:
+    """It keeps no state, so any thread may use it."""
+
     def __init__(
         self, app: Any, broker: Broker, server: KombuServer, catalogue: TaskCatalogue
     ) -> None:
@@ -59,7 +61,7 @@ class Adoption:
         try:
             return self._read(replace(task), envelope.from_stock(raw))
         except Exception:
-            # A worker sets it aside as dead, with its bytes.
+            # It is stored as it is, and the worker that fetches it moves it to the dead list.
             return replace(task, payload=envelope.pack_unreadable(raw))
 
     def _read(self, task: NewTask, message: Message) -> NewTask:
@@ -74,7 +76,7 @@ class Adoption:
             self._catalogue.resources(definition),
             self._catalogue.options(definition),
         )
-        # It was accepted already, so what cannot be worked out keeps its default.
+        # The task cannot be refused now, so a tenant or cost that raises keeps its default.
         with contextlib.suppress(Exception):
             self._describe(task, message, options, has_parent=bool(fields.get("parent_id")))
         envelope.read_times(task, fields, self._broker.now())
@@ -100,7 +102,8 @@ class Adoption:
             body = self._body_of(message)
             args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
         if not tenant:
-            # A stock worker does not say whether it put its own result first.
+            # In a chain the first argument is the last task's result. A stock message does not
+            # say whether it is in a chain, so any task with a parent is read as if it may be.
             found = options.tenant_of(args, kwargs, first_is_result=bool(args) and has_parent)
             task.tenant = found or task.tenant
         task.cost = options.cost_of(args, kwargs) if cost is None else units.parse_cost(cost)

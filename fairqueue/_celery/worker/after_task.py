@@ -20,6 +20,7 @@ from fairqueue._transport.connections import Connections
 
 
 def _result_of(app: Any, state: str, value: object) -> bytes:
+    """An item's result as a fan-out stores it: "o" and the value, or "f" and the error."""
     if state == states.SUCCESS:
         try:
             encoded = app.backend.encode(value)
@@ -30,6 +31,8 @@ def _result_of(app: Any, state: str, value: object) -> bytes:
 
 
 class AfterTask:
+    """`prepare` runs as a process starts. The rest runs on each task's own thread."""
+
     def __init__(self, connections: Connections, catalogue: TaskCatalogue) -> None:
         self._connections, self._catalogue = connections, catalogue
         self._budgeted: set[str] = set()

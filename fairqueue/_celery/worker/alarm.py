@@ -1,4 +1,4 @@
-"""Runs the puller on the worker's own loop, when asked to from any thread."""
+"""Lets any thread ask for a fetch, which then runs on the consumer's thread."""
 
 from __future__ import annotations
 
@@ -12,18 +12,23 @@ from typing import Any
 
 
 class HubAlarm:
-    """For the prefork, thread and solo pools, whose consumer runs on kombu's event loop."""
+    """For the prefork, thread and solo pools, whose consumer runs on kombu's event loop.
 
-    def __init__(self, hub: Any, run: Callable[[], None]) -> None:
-        self._hub, self._run = hub, run
-        self._bell, self._ringer = socket.socketpair()
-        self._bell.setblocking(False)
-        self._ringer.setblocking(False)
+    Any thread may call `ring`. Everything else belongs to the consumer's thread.
+    """
+
+    def __init__(self, hub: Any) -> None:
+        self._hub = hub
+        self._reader, self._writer = socket.socketpair()
+        self._reader.setblocking(False)
+        self._writer.setblocking(False)
+        # A byte is on its way to the event loop, so a further ring need not send one.
         self._is_due = False
         self._timer_at = math.inf
 
-    def start(self) -> None:
-        self._hub.add_reader(self._bell, self._on_bell)
+    def start(self, run: Callable[[], None]) -> None:
+        """Call each time that the event loop starts, since it forgets its readers and timers."""
+        self._hub.add_reader(self._reader, self._on_readable, run)
         self._is_due, self._timer_at = False, math.inf
         self.ring()
 
@@ -31,7 +36,7 @@ class HubAlarm:
         if not self._is_due:
             self._is_due = True
             with contextlib.suppress(BlockingIOError):
-                self._ringer.send(b"!")
+                self._writer.send(b"!")
 
     def ring_in(self, delay_s: float) -> None:
         if (at := time.monotonic() + delay_s) < self._timer_at - 0.001:
@@ -42,37 +47,44 @@ class HubAlarm:
         self._timer_at = math.inf
         self.ring()
 
-    def _on_bell(self) -> None:
+    def _on_readable(self, run: Callable[[], None]) -> None:
         with contextlib.suppress(BlockingIOError):
-            self._bell.recv(4096)
+            self._reader.recv(4096)
         self._is_due = False
-        self._run()
+        run()
 
 
 class ThreadAlarm:
-    """For gevent and eventlet, where a thread is a greenlet beside the consumer's own."""
+    """For gevent and eventlet, which have no event loop of kombu's. It runs on its own greenlet.
 
-    def __init__(self, run: Callable[[], None]) -> None:
-        self._run = run
-        self._bell = threading.Event()
+    Any greenlet may call `ring`. Only `run` itself may call `ring_in`.
+    """
+
+    def __init__(self) -> None:
+        self._rung = threading.Event()
         self._timer_at = math.inf
         self._thread: threading.Thread | None = None
 
-    def start(self) -> None:
+    def start(self, run: Callable[[], None]) -> None:
         if not self._thread:
-            self._thread = threading.Thread(target=self._loop, name="fairqueue-pull", daemon=True)
+            self._thread = threading.Thread(
+                target=self._loop, args=(run,), name="fairqueue-pull", daemon=True
+            )
             self._thread.start()
         self.ring()
 
     def ring(self) -> None:
-        self._bell.set()
+        self._rung.set()
 
     def ring_in(self, delay_s: float) -> None:
         self._timer_at = min(self._timer_at, time.monotonic() + delay_s)
 
-    def _loop(self) -> None:
+    def _loop(self, run: Callable[[], None]) -> None:
         while True:
-            self._bell.wait(min(3600, max(0, self._timer_at - time.monotonic())))
-            self._bell.clear()
+            self._rung.wait(min(3600, max(0, self._timer_at - time.monotonic())))
+            self._rung.clear()
             self._timer_at = math.inf
-            self._run()
+            run()
+
+
+Alarm = HubAlarm | ThreadAlarm

@@ -3,22 +3,48 @@
 from __future__ import annotations
 
 import logging
+from datetime import datetime, timezone
 from typing import Any
 
 from celery.exceptions import InvalidTaskError, NotRegistered
+from celery.utils.time import maybe_iso8601
 from kombu.message import Message
 from kombu.serialization import prepare_accept_content
 
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker.lease import Lease
-from fairqueue._celery.worker.pool import delivery_tag
 from fairqueue._transport import envelope
 
 logger = logging.getLogger("fairqueue")
 _DEFAULT_STRATEGY = "celery.worker.strategy:default"
 
 
+def _is_surely(moment: Any, *, past: bool) -> bool:
+    """Whether this machine's clock puts the moment in the past, or else in the future."""
+    try:
+        at = maybe_iso8601(moment)
+    except (AttributeError, TypeError, ValueError):
+        return True  # Celery must see it, to reject the message.
+    return at.tzinfo is not None and (at <= datetime.now(timezone.utc)) == past
+
+
+def _hide_disputed_times(lease: Lease, fields: dict[str, Any]) -> None:
+    """Keeps Celery from judging `eta` and `expires` again, by a clock that may be wrong.
+
+    The broker has found that the task is due and has not expired. The task itself still sees both.
+    """
+    if fields.get("eta") and not _is_surely(fields["eta"], past=True):
+        lease.hidden_times["eta"], fields["eta"] = fields["eta"], None
+    # The broker checks the deadline of a task that Celery holds back again, as it starts.
+    if (fields.get("expires") and lease.stored.deadline_ms) and (
+        lease.may_be_held_back or not _is_surely(fields["expires"], past=False)
+    ):
+        lease.hidden_times["expires"], fields["expires"] = fields["expires"], None
+
+
 class Delivery:
+    """It belongs to the consumer's thread."""
+
     def __init__(self, consumer: Any, catalogue: TaskCatalogue) -> None:
         self._consumer, self._catalogue = consumer, catalogue
         self._tasks = consumer.app.tasks
@@ -28,7 +54,7 @@ class Delivery:
         """The message, and its body if that is in protocol 1."""
         unpacked = envelope.unpack(lease.stored)
         properties = unpacked["properties"]
-        tag = properties["delivery_tag"] = delivery_tag(lease)
+        tag = properties["delivery_tag"] = lease.delivery_tag
         lease.metadata = properties[envelope.METADATA]
         message = Message(
             unpacked["body"],
@@ -64,22 +90,26 @@ class Delivery:
                 consumer.on_unknown_task(None, message, NotRegistered(stored.name))
                 return
             task = self._tasks[stored.name]
-            # Its producer may not know the task's options, or may have known older ones.
+            # A producer that lacks the task's code, or has older code, may leave resources out.
             if resources := self._catalogue.resources(task):
                 has, needs = set(stored.resources.split("+")), set(resources.split("+"))
                 if not has >= needs:
-                    lease.end("regated", "+".join(sorted((has | needs) - {""})))
+                    lease.end("resources_changed", "+".join(sorted((has | needs) - {""})))
                     return
             lease.acks_late = task.acks_late
             is_custom = task.Strategy != _DEFAULT_STRATEGY
             if is_custom:
                 lease.if_dropped = "succeeded"
+            lease.may_be_held_back = is_custom or consumer.task_buckets[stored.name] is not None
+            _hide_disputed_times(lease, message.headers)
+            if isinstance(message.payload, dict):  # Protocol 1 has the times in the body.
+                _hide_disputed_times(lease, message.payload)
             strategy(message, body, lease.ack, lease.reject, consumer.on_task_message)
-            lease.is_parked = is_custom or consumer.task_buckets[stored.name] is not None
         except InvalidTaskError as error:
             self._set_aside(lease, error)
         except Exception:
             logger.exception("Could not start task %r[%r]", stored.name, stored.task_id)
+            # The cause may pass, so it is tried again, up to `max_deliveries` times.
             if not lease.started_at:
                 lease.end("lost")
 

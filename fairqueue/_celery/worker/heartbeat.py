@@ -1,4 +1,4 @@
-"""Renews the worker's leases and makes its rounds, on a thread that no task can hold up."""
+"""Renews the worker's leases and sweeps the broker, on a thread that no task can hold up."""
 
 from __future__ import annotations
 
@@ -14,19 +14,26 @@ from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import WorkerInfo
 from fairqueue._broker.rules import TaskFacts
-from fairqueue._celery.worker.puller import Puller
+from fairqueue._celery.worker.alarm import Alarm
+from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.subscription import Subscription
+from fairqueue._hooks.worker import drop_local_rate_limit
 
 logger = logging.getLogger("fairqueue")
-_BUSY_S, _IDLE_S, _POLICY_S = 1.0, 7.5, 0.25
+# The most time between sweeps, for a worker that has tasks and for one that has none.
+_BUSY_S, _IDLE_S = 1.0, 7.5
+# How often it looks for a change to its policy, its queues or its slots.
+_CHANGES_S = 0.25
 
 
 def learn_task_facts(broker: Broker, consumer: Any) -> None:
+    """Tells the broker what only a worker knows: each task's `acks_late` and `rate_limit`."""
     tasks, late = consumer.app.tasks, bool(consumer.app.conf.task_acks_late)
     rates: dict[str, float] = {}
     if broker.policy().fleet_rate_limits and not consumer.disable_rate_limits:
         rates = {name: rate(task.rate_limit) for name, task in tasks.items() if task.rate_limit}
         for name in rates:
-            consumer.task_buckets[name] = None
+            drop_local_rate_limit(consumer, name)
     facts = TaskFacts(
         late,
         tuple(sorted(name for name, task in tasks.items() if bool(task.acks_late) != late)),
@@ -39,41 +46,52 @@ def learn_task_facts(broker: Broker, consumer: Any) -> None:
 
 
 class Heartbeat:
+    """All of it belongs to the heartbeat's thread. The consumer's reads `info` at shutdown."""
+
     def __init__(
-        self, consumer: Any, broker: Broker, puller: Puller, on_round: Callable[[list[str]], None]
+        self,
+        consumer: Any,
+        broker: Broker,
+        *,
+        subscription: Subscription,
+        leases: HeldLeases,
+        alarm: Alarm,
+        after_sweep: Callable[[list[str]], None],
     ) -> None:
-        self._consumer, self._broker, self._puller = consumer, broker, puller
-        self._on_round = on_round
+        # What the broker was last told of this worker.
         self.info: WorkerInfo | None = None
+        self._consumer, self._broker, self._subscription = consumer, broker, subscription
+        self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
         self._renewed_at = self._swept_at = self._sweep_by = -math.inf
+        # The queues that have been logged as late.
         self._late: set[str] = set()
 
     def step(self) -> float:
-        puller, now = self._puller, time.monotonic()
+        leases, now = self._leases, time.monotonic()
         quarter_s = self._broker.policy().lease / 4
         busy_s = min(_BUSY_S, quarter_s)
         if now - self._renewed_at >= busy_s:
-            puller.flush(older_than_s=busy_s / 2)
+            leases.send_endings(older_than_s=busy_s / 2)
             self._renew()
             self._renewed_at = now
-        every_s = busy_s if puller.leases or self._late else min(_IDLE_S, quarter_s)
+        every_s = busy_s if leases or self._late else min(_IDLE_S, quarter_s)
         info = WorkerInfo(
-            puller.worker_id,
+            leases.worker_id,
             self._consumer.hostname,
-            puller.slots(),
-            puller.queues(),
+            self._subscription.slots(),
+            self._subscription.queues(),
             self._broker.policy()._fingerprint,
         )
         if info != self.info or now >= min(self._swept_at + every_s, self._sweep_by):
             self._sweep(info, lasts_s=max(3.0, 2 * min(_IDLE_S, quarter_s)))
         wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
-        return max(0.001, min(_POLICY_S, wake_at - time.monotonic()))
+        return max(0.001, min(_CHANGES_S, wake_at - time.monotonic()))
 
     def _renew(self) -> None:
-        leases = dict(self._puller.leases)
+        leases = {lease.id: lease for lease in self._leases.snapshot()}
         running = [(name, lease.running_us()) for name, lease in leases.items()]
         for name in leasing.renew(self._broker, running):
-            if not leases[name].ending and self._puller.leases.pop(name, None) is not None:
+            if not leases[name].ending and self._leases.forget(leases[name]):
                 stored = leases[name].stored
                 logger.warning(
                     "The lease of task %r[%r] lapsed while it was held here, so it may run twice",
@@ -92,9 +110,9 @@ class Heartbeat:
         if info != self.info:
             for queue in info.queues:
                 leasing.recheck_held(self._broker, queue)
-            self._puller.alarm.ring()
+            self._alarm.ring()
         self.info = info
-        self._on_round(swept.reporting)
+        self._after_sweep(swept.reporting)
         for queue, (age_s, tenant) in swept.oldest.items():
             self._log_lateness(queue, age_s, tenant)
 
@@ -106,7 +124,7 @@ class Heartbeat:
                 "Queue %r is late: a task of tenant %r has waited %.1fs (alert_age is %gs)",
                 *(queue, tenant, age_s, alert_age),
             )
-        # Well below, so that an age which hovers at the limit is not logged again and again.
+        # The margin keeps an age that hovers at the limit from being logged again and again.
         elif age_s < alert_age * 0.8 and queue in self._late:
             self._late.discard(queue)
             logger.warning("Queue %r has recovered: its oldest task has waited %.1fs", queue, age_s)

@@ -14,6 +14,7 @@ from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._limits.slots import outcome_of, pause_of
 
+_TAG_PREFIX = "fq:"
 _OUTCOMES: tuple[tuple[type[BaseException], Outcome], ...] = (
     (exceptions.Retry, "retried"),
     (exceptions.Terminated, "revoked"),
@@ -28,24 +29,48 @@ def error_in(info: Any) -> BaseException | None:
     return error.exc if isinstance(error, ExceptionWithTraceback) else error
 
 
-class Lease:
-    """It stands in for kombu's channel too, so that Celery's acks and rejects come here."""
+def lease_id_in(delivery_tag: str) -> str | None:
+    """None for the tag of a message that came from a stock list or a broadcast."""
+    return delivery_tag.removeprefix(_TAG_PREFIX) if delivery_tag.startswith(_TAG_PREFIX) else None
 
+
+def lease_of(request: Any) -> Lease | None:
+    channel = getattr(getattr(request, "message", None), "channel", None)
+    return channel if isinstance(channel, Lease) else None
+
+
+class Lease:
+    """A fetched task. It is also its message's channel, so Celery's acks and rejects come here.
+
+    The consumer's thread sets its fields until the task starts, and the pool's callbacks after
+    that. The heartbeat and the oversight read it. Any thread may end it, and the first end counts.
+    """
+
+    # kombu's `Message` reads this from its channel.
     no_ack_consumers = None
 
     def __init__(self, lease_id: str, stored: StoredTask, on_end: Callable[[Lease], None]) -> None:
         self.id, self.stored = lease_id, stored
         self.metadata: dict[str, Any] = {}
+        # The message's `eta` or `expires`, if Celery's consumer was not shown them.
+        self.hidden_times: dict[str, Any] = {}
         self.acks_late = False
-        # Celery holds it for a rate limit or the like, so it takes no slot yet.
-        self.is_parked = False
-        self.started_at = 0.0
+        # Celery may keep it from the pool for a while, for a rate limit or a custom `Strategy`.
+        self.may_be_held_back = False
+        # Celery has stopped it for a reason of the worker's: a shutdown or a lost connection.
+        self.is_cancelled = False
+        # On the monotonic clock, or 0.
+        self.started_at = self.ended_at = 0.0
         self.ending: Ending | None = None
-        self.ended_at = 0.0
         # The outcome if Celery acknowledges it without ever giving it to the pool.
         self.if_dropped: Outcome = "revoked"
         self._on_end = on_end
+        # Whether Celery has acknowledged or rejected it, and if rejected, whether with `requeue`.
         self._is_settled = self._wants_requeue = False
+
+    @property
+    def delivery_tag(self) -> str:
+        return _TAG_PREFIX + self.id
 
     def running_us(self) -> int:
         until = self.ended_at or time.monotonic()
@@ -72,12 +97,17 @@ class Lease:
     def basic_reject(self, _tag: str, requeue: bool = False) -> None:
         self.reject(requeue=requeue)
 
+    def end_unfinished(self, *, was_told_to_stop: bool) -> None:
+        """Ends a task that the pool never said a word of, and that no longer runs."""
+        is_orderly = self.acks_late and (was_told_to_stop or self.is_cancelled)
+        self.end("interrupted" if is_orderly and not self._is_settled else "lapsed")
+
     def end_after_run(self, error: BaseException | None) -> None:
         """Ends it by what the task raised, and by what Celery then did with the message."""
-        if self._wants_requeue:
-            self.end("requeued" if isinstance(error, exceptions.Reject) else "lost")
-        elif self.acks_late and not self._is_settled:
-            self.end("lost")
+        if self._wants_requeue and isinstance(error, exceptions.Reject):
+            self.end("requeued")
+        elif self._wants_requeue or (self.acks_late and not self._is_settled):
+            self.end("interrupted" if self.is_cancelled else "lost")
         elif error is None:
             self.end("succeeded")
         elif (outcome := outcome_of(error)) == "pushback":

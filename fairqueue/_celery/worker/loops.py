@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -12,85 +13,135 @@ from redis import RedisError
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
+from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.adoption import Adoption
+from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.puller import Puller
 from fairqueue._celery.worker.reporting import Reporter
+from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError
 
 logger = logging.getLogger("fairqueue")
+_WARN_EVERY_S = 60
 
 
-class Chore:
-    """Calls `step` until stopped. A step returns how long to rest, or None for until nudged."""
+class Loop:
+    """A thread that calls `step` until it is stopped, whatever `step` raises.
 
-    def __init__(self, name: str, step: Callable[[], float | None]) -> None:
-        self.is_stopped = False
+    `step` returns how many seconds to rest, or None to rest until `wake` is set. Any thread may
+    set `wake`, which cuts a rest short, or call `stop`.
+    """
+
+    def __init__(
+        self, name: str, step: Callable[[], float | None], wake: threading.Event | None = None
+    ) -> None:
+        self.wake = wake or threading.Event()
         self._name, self._step = name, step
-        self._nudged = threading.Event()
-        self._thread = threading.Thread(target=self._loop, name=f"fairqueue-{name}", daemon=True)
+        self._is_stopped = False
+        # These two belong to the loop's own thread.
+        self._warned_at = -math.inf
+        self._is_logged_as_failing = False
+        self._thread = threading.Thread(target=self._run, name=f"fairqueue-{name}", daemon=True)
+
+    def start(self) -> None:
         self._thread.start()
 
-    def nudge(self) -> None:
-        self._nudged.set()
-
     def stop(self, wait_s: float = 0) -> None:
-        self.is_stopped = True
-        self.nudge()
-        self._thread.join(wait_s)
+        self._is_stopped = True
+        self.wake.set()
+        if self._thread.is_alive():
+            self._thread.join(wait_s)
 
-    def _loop(self) -> None:
-        while not self.is_stopped:
-            self._nudged.clear()
+    def _run(self) -> None:
+        while not self._is_stopped:
+            self.wake.clear()
             try:
                 rest_s = self._step()
-            except (RedisError, OSError, OperationalError, LayoutError) as error:
-                logger.debug("The %s thread cannot reach Redis: %s", self._name, error)
-                rest_s = 0.1
-            except Exception:
-                logger.exception("The %s thread failed, and goes on", self._name)
-                rest_s = 1
+            except Exception as error:
+                rest_s = self._note_failure(error)
+            else:
+                self._note_success()
             if rest_s != 0:
-                self._nudged.wait(rest_s)
+                self.wake.wait(rest_s)
+
+    def _note_failure(self, error: Exception) -> float:
+        """Logs at most one warning a minute. Returns how long to rest before the next try."""
+        is_outage = isinstance(error, RedisError | OSError | OperationalError | LayoutError)
+        level = logging.DEBUG
+        if time.monotonic() - self._warned_at >= _WARN_EVERY_S:
+            level, self._warned_at = logging.WARNING, time.monotonic()
+            self._is_logged_as_failing = True
+        message = "The %s thread failed, and will keep trying: %s: %s"
+        logger.log(level, message, self._name, type(error).__name__, error, exc_info=not is_outage)
+        return 0.1 if is_outage else 1
+
+    def _note_success(self) -> None:
+        if self._is_logged_as_failing:
+            self._is_logged_as_failing = False
+            logger.warning("The %s thread works again", self._name)
 
 
 class Waiter:
-    """Blocks in Redis while the worker has a free slot, and rings when work arrives."""
+    """Blocks in Redis while the worker has a free slot, and rings the alarm when work arrives.
 
-    def __init__(self, broker: Broker, puller: Puller, queues: list[str]) -> None:
-        self.queues = queues
-        self._broker, self._puller = broker, puller
-        self._is_retired = False
+    Redis gives each wake-up token to one worker. If this one cannot use it, it passes it on.
+    The heartbeat's thread calls `follow`, and the consumer's calls `stop`.
+    """
 
-    def retire(self) -> None:
-        self._is_retired = True
+    def __init__(self, broker: Broker, wants_work: threading.Event, alarm: Alarm) -> None:
+        self._broker, self._wants_work, self._alarm = broker, wants_work, alarm
+        self._queues: list[str] = []
+        self._loop: Loop | None = None
 
-    def step(self) -> float:
-        puller = self._puller
-        if not puller.is_hungry.wait(1):
+    def follow(self, queues: list[str]) -> None:
+        """Waits on these queues from now on. A blocked call cannot change, so it is replaced."""
+        if queues == self._queues:
+            return
+        self.stop()
+        self._queues = queues
+        if queues:
+            # Its connection blocks for seconds at a time, so it has a longer timeout of its own.
+            broker = self._broker.with_timeout(10)
+            self._loop = Loop("wait", lambda: self._wait(broker, queues))
+            self._loop.start()
+
+    def stop(self) -> None:
+        self._queues = []
+        if self._loop:
+            self._loop.stop()
+
+    def _wait(self, broker: Broker, queues: list[str]) -> float:
+        if not self._wants_work.wait(1):
             return 0
         try:
-            token = leasing.wait_for_work(self._broker, self.queues, 5)
+            token = leasing.wait_for_work(broker, queues, 5)
         except BaseException:
-            puller.alarm.ring()
+            self._alarm.ring()  # The reply that was lost may have held a token.
             raise
-        if token and puller.is_hungry.is_set() and not self._is_retired:
-            puller.is_hungry.clear()
-            puller.alarm.ring()
+        is_replaced = queues is not self._queues
+        if token and self._wants_work.is_set() and not is_replaced:
+            self._wants_work.clear()
+            self._alarm.ring()
         elif token:
-            leasing.pass_on(self._broker, token)
+            leasing.pass_on(broker, token)
         return 0
 
 
 class Intake:
-    """Looks in the stock lists once a second, and more often while stock producers are active."""
+    """Looks in the stock lists once a second, and more often while stock producers are active.
 
-    def __init__(self, broker: Broker, puller: Puller, adoption: Adoption) -> None:
-        self._broker, self._puller, self._adoption = broker, puller, adoption
-        self._found_at = self._restored_at = float("-inf")
+    All of it belongs to the intake thread.
+    """
+
+    def __init__(self, broker: Broker, subscription: Subscription, adoption: Adoption) -> None:
+        self._broker, self._subscription, self._adoption = broker, subscription, adoption
+        self._found_at = self._restored_at = -math.inf
 
     def step(self) -> float:
         policy, now = self._broker.policy(), time.monotonic()
-        if self._adoption.take_in([q for q in self._puller.queues() if policy._queue(q).enabled]):
+        queues = [name for name in self._subscription.queues() if policy._queue(name).enabled]
+        if self._adoption.take_in(queues):
+            databases.close_connections()  # A `tenant_from` may have opened one.
             self._found_at = now
             return 0.002
         if now - self._restored_at > 30:
@@ -100,21 +151,28 @@ class Intake:
 
 
 class Reports:
-    """Reports ended tasks, apart from the worker's loop so that live work never waits for it."""
+    """Reports ended tasks on a thread of its own, so that live work never waits for a backend."""
 
-    def __init__(self, puller: Puller, reporter: Reporter) -> None:
-        self.elsewhere: list[str] = []
+    def __init__(self, subscription: Subscription, puller: Puller, reporter: Reporter) -> None:
+        # Every queue that had reports at the last sweep. The heartbeat's thread writes it.
+        self.waiting_queues: list[str] = []
+        # The consumer's thread sets it.
         self.is_closing = False
-        self._puller, self._reporter = puller, reporter
+        self._subscription, self._puller, self._reporter = subscription, puller, reporter
 
-    def _go_on(self) -> bool:
+    def step(self) -> None:
+        own = self._subscription.queues()
+        others = [queue for queue in self.waiting_queues if queue not in own]
+        try:
+            for queue in own + [queue for queue in others if self._reporter.can_report(queue)]:
+                self._reporter.drain(queue, self._may_take_more)
+        finally:
+            databases.close_connections()
+
+    def _may_take_more(self) -> bool:
+        """Lets the puller go first, for up to a second, while it is behind with due tasks."""
         for _ in range(100):
             if not self._puller.is_catching_up:
                 break
             time.sleep(0.01)
         return not self.is_closing
-
-    def step(self) -> None:
-        own, others, self.elsewhere = self._puller.queues(), self.elsewhere, []
-        for queue in own + [q for q in others if q not in own and self._reporter.can_report(q)]:
-            self._reporter.drain(queue, self._go_on)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import threading
 import time
 from typing import Any
 
@@ -13,7 +14,11 @@ from fairqueue._limits.governor import GOVERN_EVERY_S, govern
 
 
 class Oversight:
+    """The consumer's thread adds leases with `watch`. The oversight thread does everything else."""
+
     def __init__(self, broker: Broker, pool: Any) -> None:
+        # Set when `step` has new work.
+        self.wake = threading.Event()
         self._broker = broker
         # Threads and the solo pool cannot end a task at its time limit.
         self._times_items = not (pool.uses_semaphore or pool.is_green)
@@ -21,17 +26,17 @@ class Oversight:
         self._timed: set[Lease] = set()
         self._governed_at = -math.inf
 
-    def watch(self, lease: Lease) -> bool:
-        """Notes a task that has started. Returns whether `step` must run for it now."""
-        is_timed = self._times_items and bool(lease.metadata.get("item", {}).get("timeout"))
-        if is_timed:
+    def watch(self, lease: Lease) -> None:
+        """Notes a task that has started."""
+        if self._times_items and lease.metadata.get("item", {}).get("timeout"):
             self._timed.add(lease)
+            self.wake.set()
         if lease.stored.resources and any(
             r.adaptive for r in self._broker.policy().resources.values()
         ):
             self._holders.add(lease)
-            return is_timed or len(self._holders) == 1
-        return is_timed
+            if len(self._holders) == 1:
+                self.wake.set()
 
     def step(self) -> float | None:
         wake_at = min(self._govern(), self._time_items_out())
@@ -43,7 +48,7 @@ class Oversight:
             self._governed_at = now
             for name in self._broker.policy().resources:
                 govern(self._broker, name)
-            # A holder stays for one more turn, in which its sample has reached the broker.
+            # An ended task stays for one more period, so that its latency sample is acted on.
             ended_by = now - GOVERN_EVERY_S
             self._holders -= {one for one in list(self._holders) if 0 < one.ended_at < ended_by}
         return self._governed_at + GOVERN_EVERY_S if self._holders else math.inf
@@ -53,10 +58,11 @@ class Oversight:
         for lease in list(self._timed):
             item = lease.metadata["item"]
             times_out_at = lease.started_at + item["timeout"]
-            if not lease.ending and time.monotonic() < times_out_at:
+            is_running = lease.started_at and not lease.ending
+            if is_running and time.monotonic() < times_out_at:
                 next_at = min(next_at, times_out_at)
                 continue
-            if not lease.ending:
+            if is_running:
                 runs.settle(self._broker, item["place"], b"t")
             self._timed.discard(lease)
         return next_at

@@ -2,32 +2,112 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-import time
+import logging
 from collections.abc import Callable
-from typing import Any
+from numbers import Real
+from typing import Any, NamedTuple
 
-from celery.exceptions import TaskRevokedError, TimeLimitExceeded, WorkerLostError
+from billiard.einfo import ExceptionInfo
+from celery.exceptions import TaskRevokedError, Terminated, TimeLimitExceeded, WorkerLostError
 from celery.worker import state as worker_state
 
 from fairqueue._celery import lineage
-from fairqueue._celery.worker.lease import Lease, error_in
+from fairqueue._celery.worker.alarm import Alarm
+from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.lease import Lease, error_in, lease_id_in, lease_of
+from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._hooks import worker as hooks
 from fairqueue._hooks.hook import Method
 
-_LEASE_TAG = "fq:"
+logger = logging.getLogger("fairqueue")
+# What a green pool gives as the result of a greenlet that was killed.
+_KILLED = (False, None, None)
 
 
-def delivery_tag(lease: Lease) -> str:
-    return _LEASE_TAG + lease.id
+def is_shutting_down() -> bool:
+    return worker_state.should_stop is not None or is_shutting_down_cold()
+
+
+def is_shutting_down_cold() -> bool:
+    return worker_state.should_terminate is not None
+
+
+def _as_child_of(lease: Lease | None) -> contextlib.AbstractContextManager[None]:
+    """Gives the task's tenant to a retry or an errback that Celery sends from outside the task."""
+    parent = lease and lineage.Parent(lease.stored.task_id, None, lease.metadata)
+    return lineage.noting(parent=parent)
+
+
+def _fail_unstarted(name: str, task_id: str, on_failure: Method, error: BaseException) -> None:
+    """Has Celery store the failure of a task that never ran, and call its errbacks."""
+    logger.error("Could not start task %r[%r]: %r", name, task_id, error)
+    try:
+        on_failure(ExceptionInfo((type(error), error, error.__traceback__)))
+    except Exception:
+        logger.exception("Could not store the failure of task %r[%r]", name, task_id)
+
+
+def _noting_cancel(cancel: Method) -> Method:
+    def wrapper(request: Any, *arguments: Any, **options: Any) -> Any:
+        if lease := lease_of(request):
+            lease.is_cancelled = True
+        return cancel(request, *arguments, **options)
+
+    return wrapper
+
+
+class _GuardedRequest(NamedTuple):
+    """Stands in for a request on its way to the pool, so that an error there fails only its task.
+
+    Celery has taken a slot for it by then, and frees that only on `TaskRevokedError`.
+    """
+
+    request: Any
+
+    def execute_using_pool(self, pool: Any) -> Any:
+        request, lease = self.request, lease_of(self.request)
+        if lease:
+            request.request_dict.update(lease.hidden_times)
+        try:
+            return request.execute_using_pool(pool)
+        except TaskRevokedError:
+            raise
+        except Exception as error:
+            if lease and lease.ending:
+                # The solo pool has run the task in place, and it is what came after that failed.
+                logger.exception("Could not finish task %r[%r]", request.name, request.id)
+            elif lease and is_shutting_down():
+                lease.end("unstarted")
+            else:
+                self._fail(lease, error)
+        worker_state.task_ready(request)
+        raise TaskRevokedError(request.id)
+
+    def _fail(self, lease: Lease | None, error: Exception) -> None:
+        if lease:
+            lease.if_dropped = "failed"
+        with _as_child_of(lease):
+            _fail_unstarted(self.request.name, self.request.id, self.request.on_failure, error)
+        if lease:
+            lease.end("failed")
 
 
 class _Job:
-    """A job in the pool. One with no lease came from a stock list or a broadcast."""
+    """A job in the pool. One with no lease came from a stock list or a broadcast.
 
-    def __init__(self, watch: PoolWatch, lease: Lease | None, options: dict[str, Any]) -> None:
-        self.watch, self.lease = watch, lease
+    The pool calls its callbacks: prefork and solo on the consumer's thread, and the others on the
+    thread or greenlet that ran the task.
+    """
+
+    def __init__(
+        self, lease: Lease | None, args: Any, options: dict[str, Any], leave: Callable[[_Job], bool]
+    ) -> None:
+        self.lease = lease
         self.handle: Any = None
+        # `leave` takes the job off the pool's list, and says whether it was still there.
+        self._args, self._leave = args, leave
         self._on_result = options.get("callback")
         self._on_error = options.get("error_callback")
         self._on_timeout = options.get("timeout_callback")
@@ -36,6 +116,9 @@ class _Job:
         )
 
     def _result(self, result: Any) -> None:
+        if result == _KILLED and self.lease and self.lease.is_cancelled:
+            # Celery would take this for a success, and acknowledge a task that has not finished.
+            return self.end(Terminated())
         # (failed, value, seconds), or only the error if a thread died of a BaseException.
         info = (result[1] if result[0] else None) if isinstance(result, tuple) else result
         if info is not None:
@@ -59,58 +142,70 @@ class _Job:
     def _failed(
         self, handler: Any, arguments: tuple[Any, ...], error: BaseException | None
     ) -> None:
-        lease = self.lease
         try:
-            # Celery may send a retry or an errback from here, outside the task's own process.
-            with lineage.noting(
-                parent=lease and lineage.Parent(lease.stored.task_id, None, lease.metadata)
-            ):
+            with _as_child_of(self.lease):
                 if handler:
                     handler(*arguments)
         finally:
             self.end(error)
 
-    def on_thread_done(self, handle: Any) -> None:
-        """A thread or greenlet can end, or be cancelled, with no callback."""
-        if getattr(handle, "cancelled", bool)():
-            self.drop()
-        elif self in self.watch.jobs:
+    def run_on_greenlet(self, target: Method, *args: Any, **kwargs: Any) -> Any:
+        """The eventlet pool gives no handle on its greenlets, so their errors are caught here."""
+        try:
+            return target(*args, **kwargs)
+        except Exception as error:
+            self.on_thread_done(False, error)
+            raise
+
+    def on_thread_done(self, never_ran: bool, error: BaseException | None) -> None:
+        """Ends a job whose thread or greenlet is over, if no callback has done so."""
+        if never_ran:
+            self.give_back()
+        elif self._leave(self):
+            if isinstance(error, Exception) and self._on_error:
+                name, task_id = self._args[:2]
+                with _as_child_of(self.lease):
+                    _fail_unstarted(name, task_id, self._on_error, error)
             self.end(WorkerLostError())
 
-    def drop(self) -> None:
-        self.watch.jobs.discard(self)
-        self.watch.others.discard(self)
-        if self.lease:
+    def withdraw(self) -> None:
+        """Undoes the start of a job that the pool did not take."""
+        if self._leave(self) and self.lease:
             self.lease.started_at = 0
+
+    def give_back(self) -> None:
+        self.withdraw()
+        if self.lease:
             self.lease.end("unstarted")
 
     def end(self, error: BaseException | None) -> None:
-        self.watch.jobs.discard(self)
+        self._leave(self)
         if self.lease:
             self.lease.end_after_run(error)
-        else:
-            self.watch.others.discard(self)
-            self.watch.on_free()
 
 
 class PoolWatch:
+    """Knows every job in the pool. The consumer's thread adds one, and its callback removes it."""
+
     def __init__(
-        self,
-        pool: Any,
-        find: Callable[[str], Lease | None],
-        on_start: Callable[[Lease], None],
-        on_free: Callable[[], None],
+        self, consumer: Any, leases: HeldLeases, oversight: Oversight, alarm: Alarm
     ) -> None:
-        self.jobs: set[_Job] = set()
-        self.others: set[_Job] = set()
-        self.on_free = on_free
-        self._pool, self._find, self._on_start = pool, find, on_start
+        self._pool, self._leases, self._oversight = consumer.pool, leases, oversight
+        self._alarm = alarm
+        self._jobs: set[_Job] = set()
+        self._unleased: set[_Job] = set()
         self._guards_flush = False
-        hooks.wrap_pool_apply(pool, lambda apply: functools.partial(self._apply_async, apply))
+        hooks.wrap_pool_apply(self._pool, lambda apply: functools.partial(self._apply, apply))
+        hooks.wrap_handover(consumer, lambda hand: lambda request: hand(_GuardedRequest(request)))
+        hooks.wrap_cancel(_noting_cancel)
 
     @property
     def has_children(self) -> bool:
         return bool(self._pool.uses_semaphore)
+
+    @property
+    def unleased_count(self) -> int:
+        return len(self._unleased)
 
     def guard_flush(self) -> None:
         """Call once the pool has started, which is when it gets its `flush`."""
@@ -119,20 +214,30 @@ class PoolWatch:
             hooks.wrap_pool_flush(self._pool, lambda flush: lambda: self._flush_unsent(flush))
 
     def _flush_unsent(self, flush: Method) -> None:
-        by_handle = {job.handle: job for job in self.jobs if job.handle is not None}
+        by_handle = {job.handle: job for job in self._jobs if job.handle is not None}
         with hooks.jobs_kept_through_flush(self._pool, by_handle) as unsent:
             flush()
         for handle in unsent:
-            by_handle[handle].drop()
+            by_handle[handle].give_back()
 
-    def _lease_for(self, args: Any) -> Lease | None:
+    def _remove(self, job: _Job) -> bool:
         try:
-            tag = str(args[2]["properties"]["delivery_tag"])
+            self._jobs.remove(job)
+        except KeyError:
+            return False
+        if not job.lease:
+            self._unleased.discard(job)
+            self._alarm.ring()
+        return True
+
+    def _start_lease(self, args: Any) -> Lease | None:
+        try:
+            lease_id = lease_id_in(str(args[2]["properties"]["delivery_tag"]))
         except (LookupError, TypeError):
             return None
-        if not tag.startswith(_LEASE_TAG):
+        if lease_id is None:
             return None
-        lease = self._find(tag.removeprefix(_LEASE_TAG))
+        lease = self._leases.start(lease_id)
         if lease is None:
             if request := worker_state.requests.get(args[1]):
                 worker_state.task_ready(request)
@@ -140,26 +245,39 @@ class PoolWatch:
             raise TaskRevokedError(args[1])
         return lease
 
-    def _apply_async(
+    def _apply(
         self, apply: Method, target: Any, args: Any = None, kwargs: Any = None, **options: Any
     ) -> Any:
-        lease = self._lease_for(args)
-        job = _Job(self, lease, options)
-        self.jobs.add(job)
+        if self.has_children:
+            _check_time_limits(options)
+        lease = self._start_lease(args)
+        job = _Job(lease, args, options, self._remove)
+        self._jobs.add(job)
         if lease:
-            lease.started_at = time.monotonic()
-            self._on_start(lease)
+            self._oversight.watch(lease)
         else:
-            self.others.add(job)
+            self._unleased.add(job)
+        if lease and self._pool.is_green:
+            target = functools.partial(job.run_on_greenlet, target)
         try:
             handle = job.handle = apply(target, args, kwargs, **options)
+        except Exception:
+            job.withdraw()
+            if self.has_children:
+                hooks.forget_unsent_job(self._pool, options["callback"])
+            raise
         except BaseException as error:
             job.end(error)
             raise
-        if handle is None and self.has_children:
-            job.drop()  # The pool is closing.
-        elif hasattr(handle, "f"):
-            handle.f.add_done_callback(job.on_thread_done)
-        elif hasattr(handle, "rawlink"):
-            handle.link(job.on_thread_done)
+        if not self.has_children:
+            hooks.when_thread_ends(handle, job.on_thread_done)
+        elif handle is None:
+            job.give_back()  # The pool is closing.
         return handle
+
+
+def _check_time_limits(options: dict[str, Any]) -> None:
+    """The prefork pool reads these only once the job runs, where an error ends the worker."""
+    for limit in (options.get("timeout"), options.get("soft_timeout")):
+        if limit and not isinstance(limit, Real):
+            raise TypeError(f"a time limit is a number of seconds, not {limit!r}")

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import logging
-import secrets
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,11 +22,16 @@ from fairqueue._broker.client import is_out_of_memory
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.start import send_callback
+from fairqueue._celery.worker import databases
+from fairqueue._celery.worker.report_lease import ReportLease
 from fairqueue._hooks.results import call_errbacks
 from fairqueue._transport import envelope
 
 logger = logging.getLogger("fairqueue")
 _SHOW = "fairqueue dead show"
+# How often one report may fail on a database that answers reads, as during a failover.
+_MOST_DATABASE_FAILURES = 120
+_Step = Callable[[], object]
 
 
 def _error_for(kind: str, stored: StoredTask) -> Exception:
@@ -71,109 +77,189 @@ def _nested_ids(signatures: Any, inside: bool = False) -> Iterator[str]:
 
 
 class Reporter:
-    def __init__(self, app: Any, broker: Broker, hostname: str | None = None) -> None:
-        self._app, self._broker = app, broker
-        # Set if task events are on.
-        self.event_hostname = hostname
+    """Makes each report once. After an outage it carries on from the step that failed.
+
+    One thread owns it, except that the heartbeat's writes `event_hostname`. That thread may pass
+    `reconnect`, to drop its connections to the result backend after an error.
+    """
+
+    def __init__(
+        self, app: Any, broker: Broker, reconnect: Callable[[], None] = lambda: None
+    ) -> None:
+        # The worker's name, if it sends task events.
+        self.event_hostname: str | None = None
+        self._app, self._broker, self._reconnect = app, broker, reconnect
+        # By queue: the lease that a `drain` was working on when it raised.
+        self._unfinished: dict[str, ReportLease] = {}
 
     def can_report(self, queue: str) -> bool:
         """Whether the queue's tasks are this app's, whose result backend is the one to tell."""
+        if queue in self._unfinished:
+            return True
         kind, text = leasing.next_report(self._broker, queue) or ("", b"")
         return kind not in ("", "then") and StoredTask.parse(text).name in self._app.tasks
 
-    def drain(self, queue: str, go_on: Callable[[], bool] = lambda: True) -> int:
-        settled, made = "", 0
+    def drain(self, queue: str, may_take_more: Callable[[], bool] = lambda: True) -> int:
+        """Makes the queue's reports, and returns how many. It raises if it meets an outage."""
+        lease, made = self._unfinished.get(queue), 0
+        if lease:
+            lease.renew()
         while True:
-            claim = secrets.token_hex(8)
-            reports = leasing.take_reports(self._broker, queue, claim, settled, more=go_on())
-            if not reports:
+            if lease:
+                made += self._work_through(lease, queue)
+            finished, lease = lease.id if lease else "", ReportLease(self._broker, queue)
+            lease.reports += leasing.take_reports(
+                self._broker, queue, lease.id, finished, more=may_take_more()
+            )
+            if not lease.reports:
+                self._unfinished.pop(queue, None)
                 return made
-            for kind, text in reports:
-                try:
-                    self._report(kind, text)
-                except Exception as error:
-                    if self._will_pass(error, queue):
-                        raise
-                    logger.exception("Could not report as %s: %r", kind, text[:300])
-            settled, made = claim, made + len(reports)
+            self._unfinished[queue] = lease
 
-    def _will_pass(self, error: Exception, queue: str) -> bool:
-        """Whether to make the report again later. Any other error would only repeat."""
+    def _work_through(self, lease: ReportLease, queue: str) -> int:
+        count = len(lease.reports)
+        try:
+            with lease.kept_alive():
+                while lease.reports and not lease.is_lost:
+                    self._report_first(lease, queue)
+                    lease.finish_first()
+        except BaseException:
+            with contextlib.suppress(RedisError, OSError):
+                lease.renew()
+            raise
+        return count - len(lease.reports)
+
+    def _report_first(self, lease: ReportLease, queue: str) -> None:
+        """Raises if the report should be tried again later, and logs one that never can be made."""
+        kind, text = lease.reports[0]
+        while True:
+            try:
+                return self._report(lease, kind, text)
+            except Exception as error:
+                lease.failures += 1
+                self._reconnect()
+                if self._is_outage(error, queue):
+                    raise
+                if lease.failures == 1:
+                    continue  # A connection that broke while it was idle fails only once.
+                may_pass = databases.is_connection_error(error)
+                if (
+                    may_pass and lease.failures < _MOST_DATABASE_FAILURES
+                ) or self._is_backend_down():
+                    raise
+                logger.exception("Could not report as %s: %r", kind, text[:300])
+                return None
+
+    def _is_outage(self, error: Exception, queue: str) -> bool:
         if is_out_of_memory(error):
-            # With nothing left to drain, it is the reports that keep Redis full.
+            # Running the waiting tasks will free memory. If there are none, it is the reports
+            # themselves that fill Redis, and only dropping them helps.
             return admin.count_waiting(self._broker, queue) > 0
-        is_outage = isinstance(error, RedisError | OSError | OperationalError)
-        return is_outage or bool(self._app.backend.exception_safe_to_retry(error))
+        is_unreachable = isinstance(error, RedisError | OSError | OperationalError)
+        return is_unreachable or bool(self._app.backend.exception_safe_to_retry(error))
 
-    def _report(self, kind: str, text: bytes) -> None:
+    def _is_backend_down(self) -> bool:
+        """Tells an outage from a fault of one report, whatever the backend's errors are called."""
+        try:
+            _read_result(self._app.backend, "fairqueue-probe")
+        except Exception:
+            return True
+        return False
+
+    def _report(self, lease: ReportLease, kind: str, text: bytes) -> None:
         if kind == "then":
             send_callback(self._app, self._broker, text.decode())
             return
         stored = StoredTask.parse(text)
-        is_loss = kind not in ("expired", "revoked")
-        logger.log(
-            logging.ERROR if is_loss else logging.INFO,
-            "Task %r[%r] of tenant %r: %s",
-            *(stored.name, stored.task_id, stored.tenant, _error_for(kind, stored)),
-        )
-        if stored.task_id != "-":
-            request = request_of(self._app, stored)
-            parent = lineage.Parent(None, None, lineage.metadata_of(request))
-            with lineage.noting(parent=parent), tracing.continuing(vars(request)):
-                self._tell_backend(kind, stored, request, is_loss)
-
-    def _tell_backend(self, kind: str, stored: StoredTask, request: Any, is_loss: bool) -> None:
-        app, task = self._app, self._app.tasks.get(stored.name)
-        backend, error = (task or app).backend, _error_for(kind, stored)
-        stores = not request.ignore_result or bool(task and task.store_errors_even_if_ignored)
-        # Its worker may have died between storing the result and ending the lease.
-        if is_loss and stores and _has_own_result(backend, stored.task_id, error):
-            return
-        state = states.FAILURE if is_loss else states.REVOKED
-        try:
-            raise error
-        except Exception:
-            for task_id in _nested_ids(request.chain) if stores else ():
-                backend.store_result(task_id, error, state)
-            backend.mark_as_failure(
-                stored.task_id,
-                error,
-                request=request,
-                store_result=stores,
-                call_errbacks=False,
-                state=state,
+        error = _error_for(kind, stored)
+        if not lease.failures:
+            logger.log(
+                logging.ERROR if _is_loss(kind) else logging.INFO,
+                "Task %r[%r] of tenant %r: %s",
+                *(stored.name, stored.task_id, stored.tenant, error),
             )
-            if request.errbacks and kind != "revoked":
-                _call_errbacks(backend, request, error)
-            if stored.name == lineage.CHORD_UNLOCK:
-                backend.chord_error_from_stack(app.signature(request.args[1]), error)
-        self._announce(task, request, error, is_loss, expired=kind == "expired")
+        if stored.task_id == "-":  # The message had no id.
+            return
+        request = request_of(self._app, stored)
+        task = self._app.tasks.get(stored.name)
+        # Its worker may have died between storing the result and ending the lease.
+        may_have_result = _is_loss(kind) and _stores_errors(task, request) and not lease.steps_done
+        if may_have_result and _has_own_result((task or self._app).backend, stored.task_id, error):
+            return
+        parent = lineage.Parent(None, None, lineage.metadata_of(request))
+        with lineage.noting(parent=parent), tracing.continuing(vars(request)):
+            try:
+                raise error  # Celery's backends and errbacks read the error that is being handled.
+            except Exception:
+                for step in list(self._steps(kind, stored, request, error))[lease.steps_done :]:
+                    step()
+                    lease.steps_done += 1
 
-    def _announce(
-        self, task: Any, request: Any, error: Exception, is_loss: bool, expired: bool
-    ) -> None:
+    def _steps(
+        self, kind: str, stored: StoredTask, request: Any, error: Exception
+    ) -> Iterator[_Step]:
+        """What a report does, in order. The same report always has the same steps."""
+        app, task = self._app, self._app.tasks.get(stored.name)
+        backend, stores = (task or app).backend, _stores_errors(task, request)
+        state = states.FAILURE if _is_loss(kind) else states.REVOKED
+        for task_id in _nested_ids(request.chain) if stores else ():
+            yield functools.partial(backend.store_result, task_id, error, state)
+        yield lambda: backend.mark_as_failure(
+            stored.task_id,
+            error,
+            request=request,
+            store_result=stores,
+            call_errbacks=False,
+            state=state,
+        )
+        if request.errbacks and kind != "revoked":
+            yield lambda: _call_errbacks(backend, request, error)
+        if stored.name == lineage.CHORD_UNLOCK:
+            yield lambda: backend.chord_error_from_stack(app.signature(request.args[1]), error)
+        yield from self._announcements(kind, task, request, error)
+
+    def _announcements(
+        self, kind: str, task: Any, request: Any, error: Exception
+    ) -> Iterator[_Step]:
+        """The signal and the event that a worker would have sent."""
         fields: dict[str, Any]
-        if is_loss:
+        if _is_loss(kind):
             event, fields = "task-failed", {"exception": repr(error), "traceback": ""}
             where = {"task_id": request.id, "args": request.args, "kwargs": request.kwargs}
-            signals.task_failure.send(task, exception=error, traceback=None, einfo=None, **where)
-        else:
-            event, fields = (
-                "task-revoked",
-                {"terminated": False, "signum": None, "expired": expired},
+            yield lambda: signals.task_failure.send(
+                task, exception=error, traceback=None, einfo=None, **where
             )
-            signals.task_revoked.send(task, request=request, **fields)
+        else:
+            event = "task-revoked"
+            fields = {"terminated": False, "signum": None, "expired": kind == "expired"}
+            yield lambda: signals.task_revoked.send(task, request=request, **fields)
+        yield lambda: self._send_event(event, uuid=request.id, **fields)
+
+    def _send_event(self, event: str, **fields: Any) -> None:
         if self.event_hostname:
             with self._app.events.default_dispatcher(self.event_hostname) as dispatcher:
-                dispatcher.send(event, uuid=request.id, **fields)
+                dispatcher.send(event, **fields)
+
+
+def _is_loss(kind: str) -> bool:
+    return kind not in ("expired", "revoked")
+
+
+def _stores_errors(task: Any, request: Any) -> bool:
+    return not request.ignore_result or bool(task and task.store_errors_even_if_ignored)
+
+
+def _read_result(backend: Any, task_id: str) -> Any:
+    """Empty if the backend keeps no results."""
+    try:
+        return backend.get_task_meta(task_id, cache=False) if backend.persistent else {}
+    except (NotImplementedError, AttributeError):
+        return {}
 
 
 def _has_own_result(backend: Any, task_id: str, error: Exception) -> bool:
-    """Not counting this same error, from a report that was cut short."""
-    try:
-        meta = backend.get_task_meta(task_id, cache=False) if backend.persistent else {}
-    except (NotImplementedError, AttributeError):
-        return False
+    """Whether the task stored a result. This same error is only an earlier try at this report."""
+    meta = _read_result(backend, task_id)
     return meta.get("status") in states.READY_STATES and str(meta["result"]) != str(error)
 
 

@@ -45,4 +45,4 @@ def _may_retry(broker: Broker, task: Any, ratio: float) -> bool:
     try:
         return limits.spend_retry(broker, task.name, ratio)
     except (RedisError, OSError):
-        return True  # Publishing the retry meets the same outage, and reports it as Celery does.
+        return True  # Redis is down. Celery will find that too, when it publishes the retry.

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import threading
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -16,72 +18,122 @@ from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.fitness import UnfitServerError
 from fairqueue._celery.options import TaskCatalogue
+from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.after_task import AfterTask
+from fairqueue._celery.worker.alarm import Alarm, HubAlarm, ThreadAlarm
+from fairqueue._celery.worker.delivery import Delivery
 from fairqueue._celery.worker.heartbeat import Heartbeat, learn_task_facts
-from fairqueue._celery.worker.lease import Lease
-from fairqueue._celery.worker.loops import Chore, Intake, Reports, Waiter
+from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.loops import Intake, Loop, Reports, Waiter
 from fairqueue._celery.worker.oversight import Oversight
+from fairqueue._celery.worker.pool import PoolWatch, is_shutting_down_cold
 from fairqueue._celery.worker.puller import Puller
 from fairqueue._celery.worker.reporting import Reporter
+from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._hooks import check
 from fairqueue._hooks.worker import wrap_revoke_commands
 from fairqueue._transport.connections import Connections
 
 logger = logging.getLogger("fairqueue")
+# Celery's control commands are shared by the process, and learn only which consumer they act for.
+_brokers: weakref.WeakKeyDictionary[Any, Broker] = weakref.WeakKeyDictionary()
 
 
 class _Worker:
-    """fairqueue's parts in one worker. They outlast the consumer's restarts."""
+    """fairqueue's parts in one worker. They outlast the consumer's restarts.
+
+    These threads run in the worker's main process:
+
+    - The consumer's, which is Celery's own. It calls the public methods here, and runs the
+      `Puller`. With gevent or eventlet, the puller has a greenlet beside it.
+    - "heartbeat" renews leases and sweeps, so that a blocked consumer loses none.
+    - "wait" blocks in Redis until there is work for a free slot.
+    - "reports" tells the result backend of tasks that ended in the broker.
+    - "intake" takes tasks in from stock lists.
+    - "oversight" adjusts adaptive limits, and times a fan-out's items.
+    """
 
     def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, adoption: Adoption):
-        self._consumer, self.broker, self._adoption = consumer, broker, adoption
-        self.puller = Puller(consumer, broker, catalogue)
-        self._reporter = Reporter(consumer.app, broker)
-        self._reports = Reports(self.puller, self._reporter)
-        self._heartbeat = Heartbeat(consumer, broker, self.puller, self._after_round)
-        self._oversight = Oversight(broker, consumer.pool)
-        self._chores: dict[str, Chore] = {}
-        self._waiter: Waiter | None = None
+        self._consumer, self._broker = consumer, broker
+        alarm: Alarm = HubAlarm(consumer.hub) if consumer.hub else ThreadAlarm()
+        subscription, reports_due = Subscription(consumer), threading.Event()
+        leases, oversight = HeldLeases(broker, alarm, reports_due), Oversight(broker, consumer.pool)
+        self._alarm, self._subscription, self._leases = alarm, subscription, leases
+        self._pool = PoolWatch(consumer, leases, oversight, alarm)
+        self._puller = Puller(
+            consumer,
+            subscription=subscription,
+            leases=leases,
+            pool=self._pool,
+            delivery=Delivery(consumer, catalogue),
+            alarm=alarm,
+        )
+        self._heartbeat = Heartbeat(
+            consumer,
+            broker,
+            subscription=subscription,
+            leases=leases,
+            alarm=alarm,
+            after_sweep=self._after_sweep,
+        )
+        self._waiter = Waiter(broker, self._puller.wants_work, alarm)
+        self._reporter = Reporter(consumer.app, broker, databases.close_connections)
+        self._reports = Reports(subscription, self._puller, self._reporter)
+        self._loops = {
+            "reports": Loop("reports", self._reports.step, reports_due),
+            "intake": Loop("intake", Intake(broker, subscription, adoption).step),
+            "oversight": Loop("oversight", oversight.step, oversight.wake),
+            "heartbeat": Loop("heartbeat", self._heartbeat.step),
+        }
+        self._has_started = False
 
-    def start(self) -> None:
-        learn_task_facts(self.broker, self._consumer)
+    def resume(self) -> None:
+        """Called each time that the consumer has connected."""
+        learn_task_facts(self._broker, self._consumer)
         channel = self._consumer.task_consumer.channel
         channel.on_consume = self._on_consume
-        self.puller.resume(channel)
-        if self._chores:
-            return
-        self._warn_of_eviction()
-        self._chores["reports"] = Chore("reports", self._reports.step)
-        self._chores["intake"] = Chore(
-            "intake", Intake(self.broker, self.puller, self._adoption).step
-        )
-        self._chores["oversight"] = Chore("oversight", self._oversight.step)
-        self._chores["heartbeat"] = Chore("heartbeat", self._heartbeat.step)
-        self.puller.on_reports = self._chores["reports"].nudge
-        self.puller.on_watched_start = self._watch
+        self._subscription.open(channel)
+        self._pool.guard_flush()
+        if not self._has_started:
+            self._has_started = True
+            self._warn_of_eviction()
+            self._warn_of_expiring_queues()
+            for loop in self._loops.values():
+                loop.start()
+
+    def start_pulling(self) -> None:
+        self._alarm.start(self._puller.pull)
+
+    def pause(self) -> None:
+        """Pulls no more, and gives back whatever has not reached the pool."""
+        self._subscription.close()
+        self._puller.wants_work.clear()
+        self._leases.give_back_unstarted()
 
     def close(self) -> None:
         """Called once the pool has stopped."""
-        puller = self.puller
-        puller.pause()
+        self.pause()
         self._reports.is_closing = True
-        for lease in list(puller.leases.values()) if puller.pool.has_children else ():
-            lease.end("lapsed")
+        # The pool's processes are gone by now, but its threads may still be running their tasks.
+        for lease in self._leases.snapshot():
+            if self._pool.has_children or (lease.is_cancelled and self._consumer.pool.is_green):
+                lease.end_unfinished(was_told_to_stop=is_shutting_down_cold())
         with contextlib.suppress(RedisError, OSError, LayoutError):
-            puller.flush()
-        for name, chore in self._chores.items():
-            # Threads that a cold shutdown left running keep their leases until the process exits.
-            if name != "heartbeat" or not puller.leases:
-                chore.stop(wait_s=0 if name == "wait" else 5)
+            self._leases.send_endings()
+        for name, loop in self._loops.items():
+            # The heartbeat keeps the leases of those threads until the process exits.
+            if name != "heartbeat" or not self._leases:
+                loop.stop(wait_s=5)
+        self._waiter.stop()
         if self._heartbeat.info:
             with contextlib.suppress(RedisError, OSError):
-                leasing.sign_off(self.broker, self._heartbeat.info)
+                leasing.sign_off(self._broker, self._heartbeat.info)
 
     def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.
-            policy = leasing.eviction_policy(self.broker)
+            policy = leasing.eviction_policy(self._broker)
             if policy and policy != "noeviction":
                 logger.warning(
                     "Redis has maxmemory-policy %s, so when it is full it may evict %s. "
@@ -89,42 +141,42 @@ class _Worker:
                     *(policy, "accepted tasks" if policy.startswith("allkeys") else "quotas"),
                 )
 
-    def _watch(self, lease: Lease) -> None:
-        if self._oversight.watch(lease):
-            self._chores["oversight"].nudge()
+    def _warn_of_expiring_queues(self) -> None:
+        for queue in self._consumer.task_consumer.queues:
+            expires = queue.expires or (queue.queue_arguments or {}).get("x-expires")
+            is_broadcast = queue.exchange and queue.exchange.type == "fanout"
+            if expires and not is_broadcast and self._broker.policy()._queue(queue.name).enabled:
+                logger.warning(
+                    "Queue %r has `expires`, which a fair queue ignores: its tasks are kept. "
+                    "To drop those that wait too long, give it a `max_wait` in the policy",
+                    queue.name,
+                )
 
     def _on_consume(self) -> None:
-        self.puller.alarm.ring()
+        self._alarm.ring()
         for name in ("heartbeat", "intake"):
-            self._chores[name].nudge()
+            self._loops[name].wake.set()
 
-    def _after_round(self, reporting: list[str]) -> None:
+    def _after_sweep(self, queues_with_reports: list[str]) -> None:
+        """Runs on the heartbeat's thread."""
         dispatcher = self._consumer.event_dispatcher
         sends_events = (
             dispatcher and dispatcher.enabled and "task" in (dispatcher.groups or ["task"])
         )
         self._reporter.event_hostname = self._consumer.hostname if sends_events else None
-        if reporting:
-            self._reports.elsewhere = reporting
-            self._chores["reports"].nudge()
-        queues = self.puller.queues()
-        if self._waiter and self._waiter.queues != queues:
-            self._waiter.retire()
-            self._chores["wait"].stop()
-            self._waiter = None
-        if queues and not self._waiter:
-            # Its connection blocks for seconds at a time, so it has a longer timeout of its own.
-            self._waiter = Waiter(self.broker.with_timeout(10), self.puller, queues)
-            self._chores["wait"] = Chore("wait", self._waiter.step)
+        self._reports.waiting_queues = queues_with_reports
+        if queues_with_reports:
+            self._loops["reports"].wake.set()
+        self._waiter.follow(self._subscription.queues())
 
 
 def _storing_revokes(command: Callable[..., Any]) -> Callable[..., Any]:
     """A revoke can come from a client that has no fairqueue, such as Flower."""
 
     def wrapper(state: Any, task_id: Any, *rest: Any, **options: Any) -> Any:
-        if worker := getattr(state.consumer, "fairqueue", None):
+        if broker := state.consumer and _brokers.get(state.consumer):
             with contextlib.suppress(RedisError, OSError):
-                admin.revoke(worker.broker, [str(one) for one in maybe_list(task_id) or ()])
+                admin.revoke(broker, [str(one) for one in maybe_list(task_id) or ()])
         return command(state, task_id, *rest, **options)
 
     return wrapper
@@ -177,21 +229,22 @@ def add_to_workers(connections: Connections, catalogue: TaskCatalogue, adoption:
             except (PolicyError, LayoutError, UnfitServerError) as error:
                 raise SystemExit(f"fairqueue: {error}") from None
             wrap_revoke_commands(_storing_revokes)
-            consumer.fairqueue = _Worker(consumer, broker, catalogue, adoption)
+            _brokers[consumer] = broker
+            self._worker = _Worker(consumer, broker, catalogue, adoption)
 
         def start(self, consumer: Any) -> None:
-            consumer.fairqueue.start()
+            self._worker.resume()
             if not consumer.hub:
-                consumer.fairqueue.puller.alarm.start()
+                self._worker.start_pulling()
 
         def register_with_event_loop(self, consumer: Any, hub: Any) -> None:
-            consumer.fairqueue.puller.alarm.start()
+            self._worker.start_pulling()
 
         def stop(self, consumer: Any) -> None:
-            consumer.fairqueue.puller.pause()
+            self._worker.pause()
 
         def shutdown(self, consumer: Any) -> None:
-            consumer.fairqueue.close()
+            self._worker.close()
 
     app.steps["consumer"].add(FairQueueStep)
     signals.celeryd_init.connect(note_queues, weak=False)

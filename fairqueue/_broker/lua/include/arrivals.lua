@@ -9,7 +9,8 @@ local function report(q, kind, text)
   if call('RPUSH', q.key .. ':reports', kind .. ' ' .. text) == 1 then
     call('SADD', P .. 'reporting', q.name)
   end
-  q.has_reports, q.wakes = true, true
+  -- The next fetch from the queue tells its worker, and clears the mark.
+  q.has_reports, q.state.has_new_reports, q.wakes = true, true, true
 end
 
 local function open_arrival(arrival, skew)

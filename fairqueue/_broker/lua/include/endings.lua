@@ -7,7 +7,9 @@
 -- Puts the task back, and returns true, unless it has ended for good.
 local function put_back(lease, outcome, detail)
   local t, task = lease.t, lease.task
-  task.redelivered = task.redelivered or outcome == 'lost' or outcome == 'requeued'
+  if outcome == 'lost' or outcome == 'requeued' or outcome == 'interrupted' then
+    task.redelivered = true
+  end
   if outcome == 'lost' then
     task.tries = task.tries + 1
     repack(task)
@@ -20,16 +22,20 @@ local function put_back(lease, outcome, detail)
   elseif outcome == 'pushback' and lease.gate == '' or outcome == 'requeued' then
     task.due = now + (tonumber(detail) or 0)
     store(t, lease.lane, task)
-  elseif outcome == 'regated' then
+  elseif outcome == 'resources_changed' then
     task.deferred = false
     store(t, sub(lease.lane, 1, 1) .. detail, task)
   else
+    repack(task)
     push_in_order(t, lease.lane, task)
   end
   return true
 end
 
-local RETURNS = { lost = true, pushback = true, requeued = true, regated = true, unstarted = true }
+local RETURNS = {
+  lost = true, pushback = true, requeued = true, unstarted = true,
+  resources_changed = true, interrupted = true,
+}
 
 -- Outcomes that finish the task: succeeded, failed, timed_out, retried, ignored, revoked, expired.
 -- Those in RETURNS put it back. 'undecodable' buries it. 'lapsed' is 'lost' if it may run again.

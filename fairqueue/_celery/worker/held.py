@@ -1,0 +1,145 @@
+"""The leases that a worker holds, and the calls that start and end them in the broker."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+import secrets
+import threading
+import time
+from collections import deque
+
+from redis import RedisError
+
+from fairqueue._broker import leasing
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched
+from fairqueue._celery.worker.alarm import Alarm
+from fairqueue._celery.worker.lease import Lease
+
+
+class HeldLeases:
+    """Every lease that the broker may still count as this worker's.
+
+    A lease stays here until the broker has heard of its end, or has said that it lapsed.
+
+    Only the consumer's thread adds leases. A pool's thread may end one, and the heartbeat's
+    thread may send endings and forget leases. There is no lock, because Celery ends leases from
+    its signal handlers too: each change is one atomic operation, and loops run over copies.
+    """
+
+    def __init__(self, broker: Broker, alarm: Alarm, reports_due: threading.Event) -> None:
+        self.worker_id = secrets.token_hex(6)
+        # When Celery last cancelled a task here.
+        self.interrupted_at = -math.inf
+        self._broker, self._alarm, self._reports_due = broker, alarm, reports_due
+        self._by_id: dict[str, Lease] = {}
+        # Those that take a slot, and those that Celery holds back for a rate limit of its own.
+        self._busy: set[Lease] = set()
+        self._parked: set[Lease] = set()
+        # Endings that the broker has not heard of. The thread that pops one must send it.
+        self._endings: deque[Ending] = deque()
+        # The number in the next lease's id. It belongs to the consumer's thread.
+        self._next_number = 0
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def snapshot(self) -> list[Lease]:
+        return list(self._by_id.copy().values())
+
+    @property
+    def busy_count(self) -> int:
+        return len(self._busy)
+
+    @property
+    def parked_count(self) -> int:
+        return len(self._parked)
+
+    @property
+    def has_endings(self) -> bool:
+        return bool(self._endings)
+
+    def fetch(self, free: int, queues: list[str], *, strict: bool) -> tuple[Fetched, list[Lease]]:
+        """Sends the waiting endings, and takes up to `free` new leases, in one call."""
+        endings, number = self._pop_endings(), self._next_number
+        ids = [leasing.lease_id(self.worker_id, number + offset) for offset in range(free)]
+        if free:
+            self._next_number += free
+        try:
+            fetched = leasing.fetch(
+                self._broker, self.worker_id, number, free, queues, endings, strict=strict
+            )
+        except BaseException:
+            # If only the reply was lost, the broker has granted the new leases. Give them back.
+            self._endings.extend(endings + [Ending(lease_id, "unstarted") for lease_id in ids])
+            raise
+        for ending in endings:
+            self._by_id.pop(ending.lease_id, None)
+        if fetched.has_reports:
+            self._reports_due.set()
+        leases = [Lease(*pair, self._on_end) for pair in zip(ids, fetched.tasks, strict=False)]
+        for lease in leases:
+            self._by_id[lease.id] = lease
+            self._busy.add(lease)
+        return fetched, leases
+
+    def send_endings(self, older_than_s: float = 0) -> None:
+        """For when the consumer's thread is blocked or stopped, and so makes no fetch."""
+        while waiting := self._endings.copy():
+            oldest = self._by_id.get(waiting[0].lease_id)
+            if oldest and time.monotonic() - oldest.ended_at < older_than_s:
+                return
+            self.fetch(0, [], strict=False)
+
+    def forget(self, lease: Lease) -> bool:
+        """Drops a lease that has lapsed in the broker. Returns whether it was still here."""
+        return self._by_id.pop(lease.id, None) is not None
+
+    def give_back_unstarted(self) -> None:
+        for lease in self.snapshot():
+            if not lease.started_at:
+                lease.end("unstarted")
+
+    def park(self, lease: Lease) -> None:
+        """Frees the slot of a task that Celery holds back. If the worker dies, it is run again."""
+        self._busy.discard(lease)
+        self._parked.add(lease)
+        self._set_repeatable(lease, True)
+        self._alarm.ring()
+
+    def start(self, lease_id: str) -> Lease | None:
+        """Marks a lease as started, and returns it, unless it has gone back to the broker."""
+        lease = self._by_id.get(lease_id)
+        if lease and lease in self._parked:
+            self._set_repeatable(lease, lease.acks_late)
+        if lease is None or lease.ending:
+            return None
+        lease.started_at = time.monotonic()
+        self._parked.discard(lease)
+        self._busy.add(lease)
+        return lease
+
+    def _set_repeatable(self, lease: Lease, repeatable: bool) -> None:
+        with contextlib.suppress(RedisError, OSError):
+            if leasing.set_repeatable(self._broker, lease.id, repeatable):
+                return
+        lease.end("unstarted")
+
+    def _pop_endings(self) -> list[Ending]:
+        endings: list[Ending] = []
+        try:
+            while len(endings) < CALL_LEASES and self._endings:
+                endings.append(self._endings.popleft())
+        except IndexError:
+            pass  # Another thread took the last one.
+        return endings
+
+    def _on_end(self, lease: Lease) -> None:
+        assert lease.ending
+        if lease.ending.outcome == "interrupted":
+            self.interrupted_at = lease.ended_at
+        self._endings.append(lease.ending)
+        self._busy.discard(lease)
+        self._parked.discard(lease)
+        self._alarm.ring()
