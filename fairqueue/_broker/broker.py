@@ -101,10 +101,11 @@ class _SameBroker(Broker):
     """Shares another broker's policy, rules and clock."""
 
     def __init__(self, client: Client, original: Broker) -> None:
-        self.client, self._original = client, original
+        self.client, self.policy, self._original = client, original.policy, original
 
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._original, name)
+    @property
+    def clock(self) -> Clock | None:  # type: ignore[override]
+        return self._original.clock
 
     def current_rules(self) -> Rules:
         return self._original.current_rules()

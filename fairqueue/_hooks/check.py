@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import dis
 import functools
 import inspect
 import pkgutil
 import warnings
 from collections.abc import Iterable
-from types import CodeType
 
 import celery
 import kombu
@@ -23,9 +23,11 @@ PRODUCER_HOOKS = [*app.HOOKS, *canvas.HOOKS, *channel.HOOKS, *results.HOOKS, *si
 WORKER_HOOKS = worker.HOOKS
 
 
-def _names_in(code: CodeType) -> set[str]:
-    inner = (_names_in(constant) for constant in code.co_consts if isinstance(constant, CodeType))
-    return set(code.co_names).union(*inner)
+def _is_set_by(method: object, name: str) -> bool:
+    code = getattr(method, "__code__", None)
+    if code is None or name not in code.co_names:
+        return False
+    return any(op.opname == "STORE_ATTR" and op.argval == name for op in dis.get_instructions(code))
 
 
 def _is_present(hook: Hook) -> bool:
@@ -35,10 +37,9 @@ def _is_present(hook: Hook) -> bool:
         return False
     if hasattr(owner, hook.name):
         return True
-    # An attribute that only instances have is named in the code of the class's methods.
+    # An attribute that only instances have is set by one of the class's methods.
     classes = owner.__mro__ if inspect.isclass(owner) else ()
-    methods = [value for one in classes for value in vars(one).values()]
-    return any(hook.name in _names_in(m.__code__) for m in methods if inspect.isfunction(m))
+    return any(_is_set_by(member, hook.name) for one in classes for member in vars(one).values())
 
 
 def require(hooks: Iterable[Hook]) -> None:

@@ -28,9 +28,9 @@ HOOKS = [
     Hook("celery.concurrency.prefork:TaskPool", "_pool", "The pool inside, for its size and jobs."),
     Hook(_JOB, "_accepted", _KEPT),
     Hook(_JOB, "_job", _KEPT),
-    Hook(_PREFORK, "_write_to", _KEPT),
+    Hook(_JOB, "_write_to", _KEPT),
     Hook(_PREFORK, "_cache", _KEPT),
-    Hook(_PREFORK, "_is_alive", _KEPT),
+    Hook("billiard.process:BaseProcess", "_is_alive", _KEPT),
     Hook(_PREFORK, "_busy_workers", _KEPT),
 ]
 

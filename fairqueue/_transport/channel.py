@@ -18,6 +18,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer, is_out_of_memory
 from fairqueue._broker.names import Keys
 from fairqueue._hooks.channel import ChannelHooks, alias_transports
+from fairqueue._transport.channel_pool import ChannelPool
 from fairqueue._transport.envelope import METADATA, Message
 from fairqueue._transport.outgoing import OutgoingTask
 
@@ -43,17 +44,6 @@ class _QoS(stock.QoS):  # type: ignore[misc]
         self.channel.despite_full(functools.partial(super().restore_visible, *arguments, **options))
 
 
-class _ChannelServer(PoolServer):
-    """The server behind a channel's own pool, which kombu replaces after a fork."""
-
-    def __init__(self, channel: Any) -> None:
-        super().__init__(None, Keys(channel.global_keyprefix))
-        self._channel = channel
-
-    def pool(self, timeout_s: float | None) -> Any:
-        return self._channel.pool
-
-
 class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
     QoS = _QoS
     # Set on a worker's task channel, whose enabled queues are then left to the worker's puller.
@@ -62,9 +52,16 @@ class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
 
     def __init__(self, transport: Any, **options: Any) -> None:
         self.broker: Broker | None = None
+        self._keeping_pool = ChannelPool(self)
         super().__init__(transport, **options)
         if broker := _brokers.get(transport.client.transport_options.get(MARKER)):
-            self.broker = broker.through(Client(_ChannelServer(self)))
+            self.broker = broker.through(
+                Client(PoolServer(self._keeping_pool, Keys(self.global_keyprefix)))
+            )
+
+    def conn_or_acquire(self, client: Any = None) -> Any:
+        self._keeping_pool.give_back()  # Or kombu would open one more.
+        return super().conn_or_acquire(client)
 
     def basic_publish(self, message: Message, exchange: str, routing_key: str, **how: Any) -> Any:
         outgoing = message["properties"].get(METADATA)

@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+from kombu.exceptions import OperationalError
 from kombu.utils.url import maybe_sanitize_url
+from redis import RedisError
 
 from fairqueue._broker.broker import Broker
-from fairqueue._errors import PolicyError
+from fairqueue._errors import PolicyError, Refused
 from fairqueue._hooks import app as app_hooks
 from fairqueue._hooks.hook import Method
 from fairqueue._transport.channel import MARKER, SCHEMES, register
@@ -30,6 +33,34 @@ def _require_redis(url: str | list[str] | None, transport: object) -> None:
             f"fairqueue needs a Redis broker, but {found}. Use a URL that starts with redis://, "
             "rediss://, redis+socket:// or sentinel://"
         )
+
+
+class _PooledProducer:
+    """Borrows a connection from Celery's pool, with a producer that stays on that connection.
+
+    Celery's pool of producers sets each one up again at every use, for a fifth of a publish.
+    """
+
+    def __init__(self, app: Any) -> None:
+        self._app = app
+
+    def __enter__(self) -> Any:
+        connection = self._connection = self._app.connection_or_acquire().__enter__()
+        producer = getattr(connection, "fairqueue_producer", None)
+        # Another user of the pool may have reconnected meanwhile.
+        if producer is None or producer.channel.closed:
+            producer = self._app.amqp.Producer(connection, auto_declare=False)
+        self._producer, connection.fairqueue_producer = producer, None
+        return producer
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        try:
+            if kind is None or issubclass(kind, Refused):
+                self._connection.fairqueue_producer = self._producer
+            elif issubclass(kind, OperationalError | RedisError):
+                self._connection.collect()  # Its next user starts afresh, and may fail over.
+        finally:
+            self._connection.release()
 
 
 class Connections:
@@ -60,6 +91,10 @@ class Connections:
         """Whether it leads to this app's broker."""
         return bool(connection.transport_options.get(MARKER) == self.marker)
 
+    def producer(self, given: Any = None) -> contextlib.AbstractContextManager[Any]:
+        """The producer that the caller gave, or else one on a connection from Celery's pool."""
+        return _PooledProducer(self.app) if given is None else contextlib.nullcontext(given)
+
     def with_retries(
         self,
         attempt: Callable[[Broker], T],
@@ -74,7 +109,7 @@ class Connections:
         policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})}
         if not (conf.task_publish_retry if options.get("retry") is None else options["retry"]):
             policy = {"max_retries": 0}
-        with self.app.producer_or_acquire(producer) as held:
+        with self.producer(producer) as held:
 
             def on_its_channel() -> T:
                 return attempt(held.channel.broker)

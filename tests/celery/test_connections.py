@@ -171,6 +171,16 @@ def failover(server, tmp_path):
         yield made
 
 
+def test_with_retries_off_the_call_after_a_failure_goes_to_the_next_server(failover, server):
+    tasks = failover.setup(backend=False, task_publish_retry=False)
+    send_one(tasks)
+    server.kill()
+    with pytest.raises(OperationalError):
+        send_one(tasks)
+    send_one(tasks)
+    assert failover.queue().queued == 1
+
+
 @pytest.mark.usefixtures("impatient_limiters")
 def test_one_slow_limiter_call_moves_nothing_to_the_next_server(failover, server, monkeypatch):
     tasks = failover.setup(backend=False)

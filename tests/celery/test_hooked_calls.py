@@ -123,3 +123,14 @@ def test_an_apps_own_control_class_still_works_and_revokes_reach_the_broker(flee
     app.control.revoke(app.send_task("job").id)
     assert (calls, fleet.redis.keys("{fq}:revoke*") != []) == (["revoke"], True)
     assert fq.stats().queues["celery"].totals.accepted == 1
+
+
+def test_a_pooled_connection_that_another_user_has_reopened_still_publishes(fleet):
+    tasks = fleet.setup(backend=False)
+    for _ in range(3):
+        tasks.echo.delay()
+        with fleet.app.connection_or_acquire() as connection:
+            assert not connection.fairqueue_producer.channel.closed
+            connection.collect()
+            connection.ensure_connection()
+    assert fleet.queue().queued == 3

@@ -174,7 +174,7 @@ def test_after_every_connection_drops_a_worker_has_exactly_its_slots(fleet, pool
 
 @pytest.mark.real_redis
 @pytest.mark.hook("BasePool.flush", "TaskPool._pool", "ApplyResult._accepted", "ApplyResult._job")
-@pytest.mark.hook("AsynPool._write_to", "AsynPool._cache", "AsynPool._is_alive")
+@pytest.mark.hook("ApplyResult._write_to", "AsynPool._cache", "BaseProcess._is_alive")
 @pytest.mark.hook("AsynPool._busy_workers")
 def test_tasks_that_children_have_yet_to_accept_outlast_a_lost_connection(fleet):
     tasks = fleet.setup({"lease": "10m"}, backend=False)

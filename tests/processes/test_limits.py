@@ -126,6 +126,7 @@ def test_an_adaptive_limit_follows_the_tasks_latency(fleet):
     wait_for(lambda: fleet.fq.stats().resources["llm"].limit < 6)
 
 
+@pytest.mark.hook("Task.retry")
 def test_a_spent_retry_budget_fails_the_task_at_once(fleet):
     tasks = fleet.setup(options={"end_by": {"retry_budget": "50%"}})
     fleet.worker(slots=1)

@@ -96,13 +96,8 @@ class Publisher:
             part.add(call)
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
-        with self._app.producer_or_acquire(given) as producer:
-            try:
-                return self._through_celery(call, outgoing, producer)
-            except Refused as error:
-                # The pool would close the connection if the error passed through it.
-                refusal = error
-        raise refusal
+        with self._connections.producer(given) as producer:
+            return self._through_celery(call, outgoing, producer)
 
     def _through_celery(self, call: Call, outgoing: OutgoingTask, pooled: Any) -> Any:
         producer = TaskProducer(pooled, outgoing, self._app.amqp.queues)

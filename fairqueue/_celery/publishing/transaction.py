@@ -50,7 +50,7 @@ class AppPart:
         self.results.forget()
 
     def _send_other(self, send: Callable[[Any], object]) -> None:
-        with self._connections.app.producer_or_acquire(self._producer) as producer:
+        with self._connections.producer(self._producer) as producer:
             self._connections.with_retries(lambda _: send(producer), producer, self._options)
 
     def _try_once(self, *, is_last: bool) -> Verdict | None:
