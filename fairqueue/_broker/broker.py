@@ -51,14 +51,16 @@ class Broker:
     def run(self, name: str, *arguments: Argument, repeatable: bool = True) -> Any:
         """The script's reply, after giving Redis the script and the rules if it lacks them."""
         rules = self.current_rules()
+        if rules.unsent_plan_words:
+            self._store(rules, rules.unsent_plan_words)
+            rules.unsent_plan_words = []
         for _ in range(3):
             try:
                 return self._evaluate(name, rules.digest, arguments, repeatable)
             except exceptions.ResponseError as error:
                 if "FQ_RULES" not in str(error):
                     raise
-            for start in range(0, len(rules.words), 1000):
-                self._evaluate("store_rules", rules.digest, rules.words[start : start + 1000], True)
+            self._store(rules, rules.words)
         raise exceptions.ResponseError(
             "Redis evicts fairqueue's keys as fast as they are written; "
             "raise maxmemory, and set maxmemory-policy to noeviction"
@@ -74,6 +76,10 @@ class Broker:
         if rules is None or rules.policy is not policy or rules.facts is not self.facts:
             rules = self._rules = Rules(policy, self.facts)
         return rules
+
+    def _store(self, rules: Rules, words: list[str]) -> None:
+        for start in range(0, len(words), 1000):
+            self._evaluate("store_rules", rules.digest, words[start : start + 1000], True)
 
     def _evaluate(
         self, name: str, digest: bytes, arguments: Sequence[Argument], repeatable: bool

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import json
+import re
 import secrets
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ MAX_MESSAGE_BYTES = 16 * 2**20
 _CALL_TASKS, _CALL_BYTES = 100, 2**19
 # Replies of `enqueue.lua`.
 _PARTS_LOST, _MORE_TO_ADMIT = 0, 2
+# Errors with which Redis refuses a script, or its first write, for a while.
+_WROTE_NOTHING = re.compile(r"\b(BUSY|MISCONF|NOREPLICAS|MASTERDOWN)\b")
 
 
 @dataclass(slots=True)
@@ -71,6 +74,7 @@ class Batch:
         self._batch_id = run.run_id if run else ""
         self._sender: senders.Sender | None = None
         self._refused_early: Verdict | None = None
+        self._script_error: exceptions.ResponseError | None = None
 
     def add(self, broker: Broker, new_tasks: Iterable[NewTask]) -> None:
         if len(self._unsent) >= _CALL_TASKS or self._unsent_size >= _CALL_BYTES:
@@ -95,6 +99,9 @@ class Batch:
 
     def commit(self, broker: Broker, *, count_refusal: bool = True) -> Verdict | None:
         """None if the tasks are accepted. After a refusal, commit again or `discard`."""
+        if self._script_error:
+            # The script may have noted the sender before it failed, and would call a repeat done.
+            raise self._script_error
         if self._batch_id or len(self._unsent) > _CALL_TASKS:
             self._stage(broker)
         verdict = self._refused_early
@@ -157,7 +164,12 @@ class Batch:
         for (queue, tenant), demand in self._demands.items():
             words += escape(queue), escape(tenant)
             words += demand.tasks, demand.size, demand.cost, demand.importance
-        reply = broker.run("enqueue", *words, *self._unsent)
+        try:
+            reply = broker.run("enqueue", *words, *self._unsent)
+        except exceptions.ResponseError as error:
+            if not (is_out_of_memory(error) or _WROTE_NOTHING.search(str(error))):
+                self._script_error = error
+            raise
         self._release_sender()
         if isinstance(reply, list):
             return Verdict.parse(reply)

@@ -149,6 +149,9 @@ class Rules:
         }
         tenant_words, tenants_digest = tenant_rules(policy)
         other_words = _words(tables.items())
+        # Redis keeps each plan's latest settings. It may have these rules from before a rollback,
+        # and then would not ask for them.
+        self.unsent_plan_words = _words(item for item in tables.items() if item[0].startswith("p:"))
         # "top" is last, and marks the stored rules as complete.
         self.words = tenant_words + other_words
         self.digest = _digest([tenants_digest, *other_words]).encode()

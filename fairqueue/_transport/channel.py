@@ -21,6 +21,7 @@ from fairqueue._hooks.channel import ChannelHooks, alias_transports
 from fairqueue._transport.channel_pool import ChannelPool
 from fairqueue._transport.envelope import METADATA, Message
 from fairqueue._transport.outgoing import OutgoingTask
+from fairqueue._transport.server import has_failover
 
 MARKER = "fairqueue"
 SCHEMES = ("redis", "rediss", "sentinel")
@@ -55,9 +56,9 @@ class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
         self._keeping_pool = ChannelPool(self)
         super().__init__(transport, **options)
         if broker := _brokers.get(transport.client.transport_options.get(MARKER)):
-            self.broker = broker.through(
-                Client(PoolServer(self._keeping_pool, Keys(self.global_keyprefix)))
-            )
+            server = PoolServer(self._keeping_pool, Keys(self.global_keyprefix))
+            # After a timeout kombu would go to the next server, which would store a task again.
+            self.broker = broker.through(Client(server, patient=has_failover(transport.client)))
 
     def conn_or_acquire(self, client: Any = None) -> Any:
         self._keeping_pool.give_back()  # Or kombu would open one more.

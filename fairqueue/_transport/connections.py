@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -33,6 +34,22 @@ def _require_redis(url: str | list[str] | None, transport: object) -> None:
             f"fairqueue needs a Redis broker, but {found}. Use a URL that starts with redis://, "
             "rediss://, redis+socket:// or sentinel://"
         )
+
+
+def outwaiting_scripts(connection: Any, send: Callable[[], T]) -> T:
+    """Repeats `send` while another client's long script keeps Redis busy, up to `socket_timeout`.
+
+    fairqueue's own commands wait by themselves. This is for kombu's, which connect and declare.
+    """
+    began_at = time.monotonic()
+    while True:
+        try:
+            return send()
+        except OperationalError as error:
+            patience_s = connection.transport_options.get("socket_timeout") or 0
+            if not str(error).startswith("BUSY ") or time.monotonic() > began_at + patience_s:
+                raise
+        time.sleep(0.05)
 
 
 class _PooledProducer:
@@ -114,5 +131,8 @@ class Connections:
             def on_its_channel() -> T:
                 return attempt(held.channel.broker)
 
-            result: T = held.connection.ensure(held, on_its_channel, **policy)()
+            # A connection that is not open yet reads from here how to retry, as in a publish.
+            held.connection.transport_options.update(policy)
+            retrying = held.connection.ensure(held, on_its_channel, **policy)
+            result: T = outwaiting_scripts(held.connection, retrying)
         return result

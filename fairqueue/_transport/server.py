@@ -15,6 +15,11 @@ from fairqueue._process import PerProcess
 _UNBOUNDED = 2**31
 
 
+def has_failover(connection: Any) -> bool:
+    """Sentinel's list does not count: it names the sentinels, which redis-py asks by itself."""
+    return len(connection.alt) > 1 and connection.transport_cls != "sentinel"
+
+
 class KombuServer:
     """For everything but publishing, which uses the channels in Celery's own pool.
 
@@ -58,9 +63,7 @@ class KombuServer:
         return self.connection.transport_options.get("max_connections")  # type: ignore[no-any-return]
 
     def alternatives(self) -> int:
-        # Sentinel's list names the sentinels, which redis-py asks one after another by itself.
-        is_sentinel = self.connection.transport_cls == "sentinel"
-        return 0 if is_sentinel else max(0, len(self.connection.alt) - 1)
+        return len(self.connection.alt) - 1 if has_failover(self.connection) else 0
 
     def move_on(self, failed_pool: Any) -> None:
         with self._lock.get():

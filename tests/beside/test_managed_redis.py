@@ -4,7 +4,7 @@ import re
 
 import pytest
 import redis
-from celery import chord
+from celery import chord, group
 from kombu.exceptions import OperationalError
 
 from fairqueue._broker.local import local_server
@@ -62,6 +62,17 @@ def assert_everything_names(fleet, cause):
 def test_a_denied_command_is_named(server, tmp_path, taken, cause):
     with as_user(server, tmp_path, f"{ACL_LINE} {taken}") as fleet:
         assert_everything_names(fleet, f"(?i)denies this user .*(command {cause}|'{cause}')")
+
+
+@pytest.mark.parametrize("command", ["rpush", "zadd", "hset"])
+def test_a_script_that_is_stopped_half_way_is_not_taken_for_a_lost_reply(server, tmp_path, command):
+    with as_user(server, tmp_path, ACL_LINE) as fleet:
+        tasks = fleet.setup(backend=False)
+        tasks.echo.delay()
+        redis.Redis(port=server.port).execute_command("ACL", "SETUSER", "celery", f"-{command}")
+        for send in (tasks.work.s("acme"), group([tasks.work.s("other")])):
+            with pytest.raises(OperationalError, match="denies this user"):
+                send.delay()
 
 
 def test_a_server_without_the_commands_of_6_2_is_named(tmp_path):

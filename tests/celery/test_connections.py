@@ -138,9 +138,21 @@ def test_with_retries_off_an_outage_fails_at_once(fleet, server, pauses, send, s
 
 
 @each_way
-def test_another_clients_long_script_is_waited_out(fleet, send):
+@pytest.mark.parametrize("backend", [False, True])
+def test_a_first_call_follows_its_retry_policy_too(fleet, server, pauses, send, backend):
+    tasks = fleet.setup(backend=backend)
+    server.kill()
+    pauses.then = lambda so_far_s: so_far_s >= 9 and server.process.poll() and server.start()
+    send(tasks, retry_policy={"max_retries": 3, "interval_start": 3, "interval_max": 3})
+    assert fleet.queue().queued == 1
+
+
+@each_way
+@pytest.mark.parametrize("sent_before", [0, 1])
+def test_another_clients_long_script_is_waited_out(fleet, send, sent_before):
     tasks = fleet.setup(backend=False, broker_transport_options={"socket_timeout": 60})
-    send(tasks)
+    for _ in range(sent_before):
+        send(tasks)
     watcher = fleet.redis
     watcher.config_set("lua-time-limit", 1)
 
@@ -158,7 +170,7 @@ def test_another_clients_long_script_is_waited_out(fleet, send):
             sent.result(1.3)
         watcher.script_kill()
         sent.result(60)
-    assert fleet.queue().queued == 2
+    assert fleet.queue().queued == sent_before + 1
 
 
 @pytest.fixture
@@ -169,6 +181,18 @@ def failover(server, tmp_path):
     ):
         made.first, made.second = (redis.Redis(port=one.port) for one in (server, other))
         yield made
+
+
+def test_one_slow_publish_is_repeated_on_its_own_server(proxy, tmp_path):
+    with (
+        local_server(program=PROGRAM) as other,
+        Fleet(f"{proxy.url};{other.url}", tmp_path) as fleet,
+    ):
+        tasks = fleet.setup(backend=False, broker_transport_options={"socket_timeout": 2})
+        send_one(tasks)
+        proxy.silence_open_connections()
+        send_one(tasks)
+        assert (fleet.queue().queued, redis.Redis(port=other.port).keys()) == (2, [])
 
 
 def test_with_retries_off_the_call_after_a_failure_goes_to_the_next_server(failover, server):

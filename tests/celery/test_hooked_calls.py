@@ -1,9 +1,12 @@
 """What Celery's own calls do on an app with fairqueue, with a real broker and no worker."""
 
+import contextlib
+
 import pytest
 from celery import Celery, group
 from celery.app import control
 from kombu import Exchange, Queue
+from kombu.exceptions import LimitExceeded
 from kombu.transport import redis as stock
 
 from fairqueue import FairQueue, QueueFull
@@ -134,3 +137,30 @@ def test_a_pooled_connection_that_another_user_has_reopened_still_publishes(flee
             connection.collect()
             connection.ensure_connection()
     assert fleet.queue().queued == 3
+
+
+def test_a_router_can_borrow_the_pools_only_connection(fleet):
+    tasks = fleet.setup(backend=False, broker_pool_limit=1)
+
+    def shortest_queue(*_, **__):
+        with fleet.app.pool.acquire(block=True, timeout=5):
+            return {"queue": "celery"}
+
+    fleet.app.conf.task_routes = [shortest_queue]
+    tasks.echo.delay()
+    assert fleet.queue().queued == 1
+
+
+def test_a_group_takes_a_connection_before_the_backends_lock_as_a_single_task_does(fleet):
+    tasks, free = fleet.setup(broker_pool_limit=1), []
+    consumer = fleet.app.backend.result_consumer
+    start = consumer.start
+
+    def noting(*arguments):
+        with contextlib.suppress(LimitExceeded), fleet.app.pool.acquire(block=False):
+            free.append(True)
+        start(*arguments)
+
+    consumer.start = noting
+    result = group(tasks.echo.s(), tasks.echo.s()).delay()
+    assert (free, len(consumer.subscribed_to)) == ([], len(result))

@@ -1,10 +1,11 @@
 """fairqueue's keywords on calls and on task classes that were written without it in mind."""
 
 import pytest
-from celery import Task
+from celery import Task, group
 from pydantic import BaseModel
 
 from fairqueue import PolicyError
+from fairqueue._celery import lineage
 
 pytestmark = pytest.mark.short
 
@@ -83,6 +84,27 @@ def test_a_keyword_of_the_task_is_an_error_on_a_call(fleet, keyword):
     with pytest.raises(TypeError, match=rf"@fq.task\({keyword}=...\)"):
         fleet.setup().echo.apply_async(**{keyword: "x"})
     assert fleet.redis.keys() == []
+
+
+def test_it_is_an_error_on_a_later_step_too_before_anything_is_written(fleet):
+    tasks = fleet.setup(backend=False)
+    first, later = tasks.echo.s(), tasks.echo.s().set(resource="x")
+    for send in (
+        (first | later).delay,
+        (first | group(first, later)).delay,
+        first.clone().on_error(later).delay,
+        lambda: fleet.fq.fan_out([first], then=later),
+    ):
+        with pytest.raises(TypeError, match="resource cannot be set on a call"):
+            send()
+    assert fleet.redis.keys("{fq}*") == []
+
+
+def test_a_canvas_that_has_started_with_it_goes_on_without_it(fleet, caplog):
+    tasks = fleet.setup(backend=False)
+    with lineage.noting(kind="link"):
+        tasks.echo.apply_async(resource="x", link=tasks.echo.s().set(resource="x"))
+    assert (fleet.queue().queued, caplog.text.count("resource cannot be set")) == (1, 1)
 
 
 @pytest.mark.parametrize("name", ["", None, b"job", 5])

@@ -221,3 +221,14 @@ def test_a_worker_takes_up_a_large_policy(fleet, save, pool):
     wait_for(lambda: "Reloaded the policy" in worker.log)
     assert fleet.tasks.work.delay("t1").get(30) == "t1"
     assert "Traceback" not in worker.log
+
+
+def test_a_plans_last_settings_are_those_that_it_was_rolled_back_to(fleet, save):
+    fleet.fq.set_tenant("acme", plan="trial")
+    for text in (POLICY.replace("2/month", "1/month"), POLICY, POLICY.replace("trial", "starter")):
+        save(text)
+        fleet.tasks.work.delay("other")
+    for _ in range(2):
+        fleet.tasks.work.delay("acme")
+    with pytest.raises(QuotaExceeded, match="quota of 2"):
+        fleet.tasks.work.delay("acme")

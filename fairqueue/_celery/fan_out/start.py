@@ -18,7 +18,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.publishing import RunOptions
 from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
-from fairqueue._celery.publishing.canvas import make_serializable
+from fairqueue._celery.publishing.call import prepare_linked
 from fairqueue._celery.publishing.describing import deadline_ms
 from fairqueue._celery.publishing.transaction import Transaction
 from fairqueue._policy import units
@@ -41,7 +41,7 @@ def _time_limit(app: Any, signature: Any, timeout_s: float | None) -> float | No
 
 
 def _pack_callback(app: Any, then: Any, tenant: str | None) -> str:
-    make_serializable(then)
+    prepare_linked(then, is_started=False)
     fields = dict(then)
     if headers := tracing.current_headers():
         headers.update(then.options.get("headers") or {})

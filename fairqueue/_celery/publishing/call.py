@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import logging
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import timedelta
 from typing import Any
 
+from celery.utils.functional import maybe_list
 from kombu.utils.uuid import uuid
 
 from fairqueue._policy import units
 
+logger = logging.getLogger("fairqueue")
+LINKING_OPTIONS = ("chain", "chord", "link", "link_error")
 _CALL_KEYWORDS = frozenset({"tenant", "cost", "deadline", "importance", "block"})
 # A worker reads these from the task itself, so a call cannot set them.
 _TASK_KEYWORDS = frozenset({"tenant_from", "resource", "retry_budget"})
@@ -23,6 +28,8 @@ class Call:
     kwargs: Mapping[str, Any] | None
     # Celery's own options, which go on to it.
     options: dict[str, Any]
+    # Keywords that belong on the task, and were given here.
+    misplaced: list[str]
     tenant: object = None
     cost: object = None
     deadline: object = None
@@ -42,12 +49,36 @@ def read_call(name: object, args: Any, kwargs: Any, options: dict[str, Any]) -> 
     if not (name and isinstance(name, str)):
         raise ValueError(f"a task is sent by its name, such as 'app.add', not {name!r}")
     options["task_id"] = options.get("task_id") or uuid()
-    # A stamp may have one of these names, and is then no business of ours.
-    ours = _KEYWORDS.intersection(options).difference(options.get("stamped_headers") or ())
-    given = {keyword: options.pop(keyword) for keyword in ours}
-    for keyword in _TASK_KEYWORDS & ours:
-        if given.pop(keyword) is not None:
-            raise TypeError(
-                f"{keyword} cannot be set on a call. Set it on the task: @fq.task({keyword}=...)"
-            )
-    return Call(name, args, kwargs, options, **given)
+    given = {keyword: options.pop(keyword) for keyword in _ours(options, _KEYWORDS)}
+    misplaced = [key for key in _TASK_KEYWORDS.intersection(given) if given.pop(key) is not None]
+    return Call(name, args, kwargs, options, misplaced, **given)
+
+
+def _ours(options: Mapping[str, Any], keywords: frozenset[str]) -> frozenset[str]:
+    """A stamp may have one of these names, and is then no business of ours."""
+    return keywords.intersection(options).difference(options.get("stamped_headers") or ())
+
+
+def check_keywords(name: str, misplaced: Iterable[str], *, is_started: bool) -> None:
+    for keyword in misplaced:
+        problem = f"{keyword} cannot be set on a call. Set it on the task: @fq.task({keyword}=...)"
+        if not is_started:
+            raise TypeError(f"{name}: {problem}")
+        logger.warning("Task %r is sent without it, as its canvas has started: %s", name, problem)
+
+
+def prepare_linked(signatures: Any, *, is_started: bool) -> None:
+    """Checks the signatures that a worker will send later, and readies them for JSON."""
+    for signature in maybe_list(signatures) or ():
+        options, inner = signature.get("options") or {}, signature.get("kwargs") or {}
+        if not is_started:
+            misplaced = [key for key in _ours(options, _TASK_KEYWORDS) if options[key] is not None]
+            check_keywords(signature.get("task"), misplaced, is_started=False)
+        for keyword in ("deadline", "block"):
+            if isinstance(options.get(keyword), timedelta):
+                options[keyword] = options[keyword].total_seconds()
+        nested = [options.get(key) for key in LINKING_OPTIONS]
+        if signature.get("subtask_type"):
+            nested += [inner.get(key) for key in ("tasks", "header", "body")]
+        for part in filter(None, nested):
+            prepare_linked(part if isinstance(part, dict) else list(part), is_started=is_started)

@@ -3,11 +3,9 @@
 from __future__ import annotations
 
 import functools
-from datetime import timedelta
 from typing import Any
 
 from celery import canvas
-from celery.utils.functional import maybe_list
 
 from fairqueue._celery import lineage
 from fairqueue._celery.lineage import NO_RESULT, noting
@@ -15,20 +13,6 @@ from fairqueue._celery.publishing.transaction import Transaction, current_transa
 from fairqueue._hooks import canvas as canvas_hooks
 from fairqueue._hooks import results as result_hooks
 from fairqueue._hooks.hook import Method, Wrap
-
-
-def make_serializable(signatures: Any) -> None:
-    """Turns each `timedelta` deadline in these signatures into seconds, which JSON can carry."""
-    for signature in maybe_list(signatures) or ():
-        options, inner = signature.get("options") or {}, signature.get("kwargs") or {}
-        for keyword in ("deadline", "block"):
-            if isinstance(options.get(keyword), timedelta):
-                options[keyword] = options[keyword].total_seconds()
-        nested = [options.get(key) for key in ("link", "link_error", "chord", "chain")]
-        if signature.get("subtask_type"):
-            nested += [inner.get(key) for key in ("tasks", "header", "body")]
-        for part in filter(None, nested):
-            make_serializable(part if isinstance(part, dict) else list(part))
 
 
 def _notes_for(signature: Any, args: Any, parent_id: str | None) -> dict[str, Any]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fairqueue._transport.connections import Connections, outwaiting_scripts
 from fairqueue._transport.envelope import METADATA
 from fairqueue._transport.outgoing import OutgoingTask
 
@@ -11,11 +12,29 @@ from fairqueue._transport.outgoing import OutgoingTask
 class TaskProducer:
     """Adds the task to its message after Celery's routers and signals have seen that."""
 
-    def __init__(self, producer: Any, outgoing: OutgoingTask, queues: Any) -> None:
-        self._producer, self._outgoing, self._queues = producer, outgoing, queues
-        self.connection = producer.connection
+    def __init__(self, connections: Connections, given: Any, outgoing: OutgoingTask) -> None:
+        self._app, self._outgoing = connections.app, outgoing
+        self._loan, self._borrowed = connections.producer(given), None
         # The body and options of a message that Celery has announced and that has not been sent.
         self.unsent: tuple[Any, dict[str, Any]] | None = None
+
+    def __enter__(self) -> TaskProducer:
+        return self
+
+    def __exit__(self, *error: Any) -> None:
+        if self._borrowed is not None:
+            self._loan.__exit__(*error)
+
+    @property
+    def _producer(self) -> Any:
+        """Borrowed at first use, which is after routing. A router may need a connection itself."""
+        if self._borrowed is None:
+            self._borrowed = self._loan.__enter__()
+        return self._borrowed
+
+    @property
+    def connection(self) -> Any:
+        return self._producer.connection
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._producer, name)
@@ -35,14 +54,15 @@ class TaskProducer:
         self._outgoing.times = body if isinstance(body, dict) else options["headers"]
         options[METADATA] = self._outgoing
         options["declare"] = self._to_declare(options["exchange"], options["declare"] or ())
-        self._producer.publish(body, **options)
+        outwaiting_scripts(self.connection, lambda: self._producer.publish(body, **options))
         self.unsent = None
 
     def _to_declare(self, exchange: Any, entities: Any) -> list[Any]:
         if not exchange:
+            declared = self.connection.declared_entities
             # kombu would skip these too, after spending an eighth of a publish on each.
-            return [one for one in entities if hash(one) not in self.connection.declared_entities]
+            return [one for one in entities if hash(one) not in declared]
         # Celery leaves a Broadcast undeclared, and kombu would then take its exchange as direct.
         name = getattr(exchange, "name", exchange)
-        known = (queue.exchange for queue in list(self._queues.values()))
+        known = (queue.exchange for queue in list(self._app.amqp.queues.values()))
         return [*entities, *(one for one in known if one.name == name and one.type == "fanout")]

@@ -17,7 +17,13 @@ from fairqueue._broker.tasks import NewTask
 from fairqueue._celery import eager, tracing
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.publishing import canvas, results
-from fairqueue._celery.publishing.call import Call, read_call
+from fairqueue._celery.publishing.call import (
+    LINKING_OPTIONS,
+    Call,
+    check_keywords,
+    prepare_linked,
+    read_call,
+)
 from fairqueue._celery.publishing.describing import describe
 from fairqueue._celery.publishing.producer import TaskProducer
 from fairqueue._celery.publishing.transaction import Transaction, current_transaction
@@ -29,7 +35,6 @@ from fairqueue._transport.outgoing import OutgoingTask
 
 # On a request: a retry to publish once the try before it has stored its state.
 HELD_RETRY = "fairqueue_held_retry"
-_LINKED = ("chain", "chord", "link", "link_error")
 
 
 class Publisher:
@@ -49,9 +54,10 @@ class Publisher:
             options.update(zip(self._positional, rest, strict=False))
         call, now_s = read_call(name, args, kwargs, options), self._connections.broker.now()
         task, kind = describe(self._catalogue, call, now_s)
-        for key in _LINKED:
+        check_keywords(call.name, call.misplaced, is_started=task.is_started)
+        for key in LINKING_OPTIONS:
             if options.get(key):
-                canvas.make_serializable(options[key])
+                prepare_linked(options[key], is_started=task.is_started)
 
         producer = self._given_producer(options)
         if producer is not None and not self._connections.owns(producer.connection):
@@ -96,13 +102,12 @@ class Publisher:
             part.add(call)
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
-        with self._connections.producer(given) as producer:
-            return self._through_celery(call, outgoing, producer)
+        with TaskProducer(self._connections, given, outgoing) as producer:
+            return self._through_celery(call, producer)
 
-    def _through_celery(self, call: Call, outgoing: OutgoingTask, pooled: Any) -> Any:
-        producer = TaskProducer(pooled, outgoing, self._app.amqp.queues)
+    def _through_celery(self, call: Call, producer: TaskProducer) -> Any:
         try:
-            with results.BrokerFirst(self._connections, pooled, call.options):
+            with results.BrokerFirst(self._connections, producer, call.options):
                 return self._celerys_send_task()(
                     call.name, call.args, call.kwargs, producer=producer, **call.options
                 )

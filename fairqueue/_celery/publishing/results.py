@@ -109,10 +109,12 @@ class PendingResults:
             self._wanted[task_id] = wanted
         return is_ours
 
+    @property
+    def wants_any(self) -> bool:
+        return any(self._wanted.values())
+
     def subscribe(self) -> None:
         ids = [task_id for task_id, wanted in self._wanted.items() if wanted]
-        if not ids:
-            return
         self._subscribed = [self._backend.get_key_for_task(task_id) for task_id in ids]
         self._consumer.consume_from(ids[0])  # This opens the connection.
         self._consumer.subscribed_to.update(self._subscribed)

@@ -36,8 +36,14 @@ class AppPart:
         self.results.add(call.task_id, call.options)
 
     def commit(self) -> Verdict | None:
-        with results.BrokerFirst(self._connections, self._producer, self._options):
-            self.results.subscribe()
+        if self.results.wants_any:
+            # Every publish takes a connection first and the backend's lock second, or two could
+            # wait for each other.
+            with (
+                self._connections.producer(self._producer) as producer,
+                results.BrokerFirst(self._connections, producer, self._options),
+            ):
+                self.results.subscribe()
         if verdict := self._admit() if self.withheld.batch.total else None:
             self.results.undo()
             return verdict
