@@ -13,7 +13,7 @@ _DENIED = re.compile(r"can't run this command|no permissions|can't access|can't 
 _UNKNOWN = re.compile(r"unknown (redis )?command", re.I)
 _SCRIPT_LINE = re.compile(r"user_script: ?(\d+)")
 _COMMAND = re.compile(rb"\bcall\('(\w+)'")
-_ACL_ADVICE = "The manual's page on running beside other things has an ACL line that works."
+_ACL_ADVICE = "Most often it lacks +time; docs/how-to/beside.md has an ACL line that works."
 
 
 class UnfitServerError(exceptions.ResponseError):

@@ -68,6 +68,8 @@ _TOO_LARGE = {
 # It keeps no state, so forked processes do not all draw the same numbers.
 _jitter = random.SystemRandom()
 _MAX_JITTER_S = 30.0
+# A longer wait is easier to read as a date.
+_LONG_WAIT_S = 600
 
 
 def with_jitter(wait_s: float) -> float:
@@ -106,10 +108,17 @@ class Verdict(NamedTuple):
         kind, text = _KINDS[self.reason]
         if self.bound:
             text = _TOO_LARGE[self.bound]
+            if not self.limit:
+                text = text.partition("; send")[0]  # No smaller part would fit either.
         retry_after = None if self.wait_s is None else with_jitter(self.wait_s)
         message = text.format(**self._asdict(), window=self.window_s, asked=self.amount)
+        retry_at = None if self.retry_at_s is None else errors.utc_time(self.retry_at_s)
+        if retry_at and retry_after and retry_after > _LONG_WAIT_S:
+            message += f"; retry after {retry_at:%Y-%m-%d %H:%M:%S} UTC"
+        elif retry_after is not None:
+            message += f"; retry in {retry_after:.1f}s"
         return kind(
-            message if retry_after is None else f"{message}; retry in {retry_after:.1f}s",
+            message,
             reason=self.reason,
             tenant=self.tenant,
             retry_after=retry_after,
@@ -117,7 +126,7 @@ class Verdict(NamedTuple):
             remaining=None if retry_after is None else self.amount,
             window=self.window_s,
             exact_wait=self.wait_s,
-            retry_at=None if self.retry_at_s is None else errors.utc_time(self.retry_at_s),
+            retry_at=retry_at,
         )
 
 

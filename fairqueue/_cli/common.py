@@ -181,19 +181,19 @@ def fair_queue_despite_policy() -> FairQueue:
 def fair_queue_for_reading() -> FairQueue:
     """The same for a command that changes nothing. A broken policy file is only a warning."""
     fq = fair_queue_despite_policy()
-    if broken := fq._source.error:
+    broken, policy = fq._source.error, fq._broker.policy()
+    # Running processes reject a file that lacks a task's resource, as they do a broken one.
+    problems = str(broken).splitlines() if broken else fq._edits.missing_resources(policy, policy)
+    if problems:
         try:
             running = policies.running_policy(fq._broker)
         except (exceptions.RedisError, OperationalError) as error:
-            raise Failure(f"{broken}\n{session().describe(error)}") from None
-        problems = str(broken).splitlines()
+            raise Failure("\n".join([*problems, session().describe(error)])) from None
         if running:
             fq._source.use_until_mended(running)
             problems.append("This shows the policy that the fleet is running, read from Redis.")
-        else:
+        elif broken:
             problems.append("This uses the default policy, so weights and lateness may be wrong.")
-    else:
-        problems = fq._edits.missing_resources(fq._broker.policy(), fq._broker.policy())
     for problem in problems:
         warn(problem)
     return fq

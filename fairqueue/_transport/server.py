@@ -8,6 +8,7 @@ from functools import cached_property
 from typing import Any
 
 from fairqueue._broker.names import Keys
+from fairqueue._errors import PolicyError
 from fairqueue._hooks.channel import unopened_channel
 from fairqueue._process import PerProcess
 
@@ -35,7 +36,14 @@ class KombuServer:
 
     @cached_property
     def connection(self) -> Any:
-        return self._connect()
+        connection = self._connect()
+        # Any other app has been checked already.
+        if connection.transport.driver_type != "redis":
+            raise PolicyError(
+                "This call reads Redis, and the app is in eager mode with another broker. "
+                "For tests that need it, use fairqueue.testing"
+            )
+        return connection
 
     @cached_property
     def channel(self) -> Any:

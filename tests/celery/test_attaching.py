@@ -86,6 +86,13 @@ def test_eager_mode_needs_no_redis(broker):
         fq.set_tenant("acme", weight=-1)
 
 
+def test_stats_in_eager_mode_with_no_redis_says_what_to_use():
+    app = make_app(broker="memory://")
+    app.conf.task_always_eager = True
+    with pytest.raises(PolicyError, match="use fairqueue.testing"):
+        FairQueue(app).stats()
+
+
 @pytest.mark.hook("Task.apply")
 def test_pushback_in_a_task_that_runs_in_place_is_its_failure():
     app = make_app(broker="memory://")

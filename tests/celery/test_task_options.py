@@ -1,10 +1,12 @@
 """fairqueue's keywords on calls and on task classes that were written without it in mind."""
 
+from datetime import datetime, timezone
+
 import pytest
 from celery import Task, group
 from pydantic import BaseModel
 
-from fairqueue import PolicyError
+from fairqueue import PolicyError, QuotaExceeded
 from fairqueue._celery import lineage
 
 pytestmark = pytest.mark.short
@@ -148,3 +150,20 @@ def test_a_calls_bad_number_is_an_error_before_anything_is_stored(fleet, options
     with pytest.raises(ValueError, match=r"(?i)nan"):
         fleet.setup(backend=False).echo.apply_async(**options)
     assert fleet.redis.keys("{fq}*") == []
+
+
+def test_a_routes_tenant_is_warned_of_once_and_a_stamp_is_not(fleet, caplog):
+    tasks = fleet.setup(task_routes={"echo": {"queue": "celery", "tenant": "routed"}})
+    stamped = tasks.add.s(1, 1)
+    stamped.stamp(tenant="a stamp")
+    for signature in (tasks.echo.s(), tasks.echo.s(), stamped):
+        signature.delay()
+    assert (tenants(fleet), caplog.text.count("has no effect")) == ({"default": 3}, 1)
+
+
+def test_a_long_wait_is_given_as_a_date(fleet):
+    tasks = fleet.setup({"defaults": {"quota": "1/month"}})
+    fleet.fq._broker.clock = datetime(2026, 12, 25, tzinfo=timezone.utc).timestamp
+    tasks.work.delay("acme")
+    with pytest.raises(QuotaExceeded, match="quota of 1; retry after 2027-01-01 00:00:00 UTC"):
+        tasks.work.delay("acme")

@@ -128,6 +128,7 @@ def test_an_edit_that_drops_a_resource_of_a_task_is_rejected(fleet, save, tenant
     fleet.release("go")
     assert [result.get(30) for result in held] == ["a", "a"]
     assert worker.log.count("was not reloaded") == 1
+    assert json.loads(command(fleet, "status", "--json").stdout)["resources"].keys() == {"llm"}
     save(POLICY + "[resources.gpt]\nlimit = 2")
     wait_for(lambda: "Reloaded the policy" in worker.log)
 

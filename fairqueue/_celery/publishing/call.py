@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -65,6 +66,19 @@ def check_keywords(name: str, misplaced: Iterable[str], *, is_started: bool) -> 
         if not is_started:
             raise TypeError(f"{name}: {problem}")
         logger.warning("Task %r is sent without it, as its canvas has started: %s", name, problem)
+
+
+def warn_of_late_keywords(name: str, properties: Mapping[str, Any]) -> None:
+    """A route can add options, but by then the tenant and the rest have been decided."""
+    if not _CALL_KEYWORDS.isdisjoint(properties):
+        _warn_once(name, ", ".join(sorted(_CALL_KEYWORDS.intersection(properties))))
+
+
+@functools.lru_cache(maxsize=1000)
+def _warn_once(name: str, keywords: str) -> None:
+    logger.warning(
+        "Task %r: a route's %s has no effect. Set it on the task or on the call", name, keywords
+    )
 
 
 def prepare_linked(signatures: Any, *, is_started: bool) -> None:

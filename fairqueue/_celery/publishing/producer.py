@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from fairqueue._celery.publishing.call import warn_of_late_keywords
 from fairqueue._transport.connections import Connections, outwaiting_scripts
 from fairqueue._transport.envelope import METADATA
 from fairqueue._transport.outgoing import OutgoingTask
@@ -51,6 +52,7 @@ class TaskProducer:
 
     def _publish_task(self, body: Any, options: dict[str, Any]) -> None:
         self.unsent = body, options
+        warn_of_late_keywords(self._outgoing.task.name, options)
         self._outgoing.times = body if isinstance(body, dict) else options["headers"]
         options[METADATA] = self._outgoing
         options["declare"] = self._to_declare(options["exchange"], options["declare"] or ())
