@@ -89,7 +89,7 @@ def test_eager_mode_needs_no_redis(broker):
 def test_stats_in_eager_mode_with_no_redis_says_what_to_use():
     app = make_app(broker="memory://")
     app.conf.task_always_eager = True
-    with pytest.raises(PolicyError, match="use fairqueue.testing"):
+    with pytest.raises(PolicyError, match=r"use fairqueue\.testing"):
         FairQueue(app).stats()
 
 
