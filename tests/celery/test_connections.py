@@ -272,6 +272,6 @@ def test_a_failed_redis_that_is_also_the_backend_fails_a_call_by_the_brokers_set
     for _ in range(3):
         with pytest.raises(OperationalError):
             send(tasks)
-    # A result that is collected would wait for the backend too, as it does on stock.
-    fleet.app.backend.result_consumer.subscribed_to.clear()
+    # A result's `__del__` unsubscribes, and would wait for the backend as it does on stock.
+    fleet.app.backend.remove_pending_result = lambda result: None
     del kept
