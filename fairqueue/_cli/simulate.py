@@ -20,6 +20,7 @@ from fairqueue._policy.model import Policy
 from fairqueue._policy.source import read_policy
 from fairqueue._simulation import simulate as simulation
 from fairqueue._simulation.cells import DateOrder, DecimalMark
+from fairqueue._simulation.columns import ColumnNames
 from fairqueue._simulation.recording import NoWorkerError, Recorder
 from fairqueue._simulation.sheet import TraceError
 from fairqueue._simulation.tables import count, tabulate
@@ -51,6 +52,13 @@ def _check_plot(_context: object, _option: object, path: Path | None) -> Path | 
     return path
 
 
+def _column_names(_context: object, _option: object, choices: tuple[str, ...]) -> ColumnNames:
+    try:
+        return ColumnNames(choices)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
+
+
 @click.command()
 @click.argument("trace_path", metavar="TRACE.csv", type=click.Path(path_type=Path))
 @click.option(
@@ -80,6 +88,14 @@ def _check_plot(_context: object, _option: object, path: Path | None) -> Path | 
     "--plot", type=OutputFile(), callback=_check_plot, help="Draw the waits: .png, .svg or .pdf."
 )
 @click.option(
+    "--column",
+    "names",
+    metavar="FIELD=NAME",
+    multiple=True,
+    callback=_column_names,
+    help="The trace's own name for a column, such as tenant=groupId or duration_ms=took.",
+)
+@click.option(
     "--decimal",
     type=click.Choice(["point", "comma"]),
     help="The trace's decimal mark, if its numbers do not show it.",
@@ -97,6 +113,7 @@ def simulate(
     slots: int,
     top: int,
     plot: Path | None,
+    names: ColumnNames,
     decimal: DecimalMark | None,
     dates: DateOrder | None,
     embedded: bool,
@@ -109,7 +126,7 @@ def simulate(
     """
     policies = _named_policies(policy_paths)
     try:
-        trace = read_trace(trace_path, decimal, dates)
+        trace = read_trace(trace_path, decimal, dates, names)
         with stopping_as_on_ctrl_c(), _progress() as bars:
             rows = [bars.add_task(printable(name), total=len(trace.tasks)) for name, _ in policies]
             result = simulation.simulate(

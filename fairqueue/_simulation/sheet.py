@@ -5,38 +5,13 @@ from __future__ import annotations
 import csv
 import io
 import json
-import re
 from collections.abc import Iterator
-from decimal import Decimal
 from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
-REQUIRED = ("arrival", "tenant", "duration")
-HEADER = "arrival_s,tenant,duration_s"
-_UNITS_S = {
-    word: Decimal(seconds)
-    for seconds, words in {
-        "1": "s sec secs seconds time",
-        "0.001": "ms millis milliseconds",
-        "60": "min minutes",
-    }.items()
-    for word in ("", *words.split())
-    if word or seconds == "1"
-}
-# Each name that a column may have, with its field and its unit. An earlier name wins.
-_NAMES = {
-    stem + unit: (field, unit_s)
-    for field, stems in {
-        "arrival": "arrival timestamp",
-        "duration": "duration runtime",
-        "deadline": "deadline",
-    }.items()
-    for stem in stems.split()
-    for unit, unit_s in _UNITS_S.items()
-} | {
-    name: (name.removesuffix("id"), Decimal(1)) for name in ("tenant", "tenantid", "cost", "queue")
-}
+from fairqueue._simulation.columns import HEADER, REQUIRED, Column, ColumnNames, key_of
+
 _SEARCHED_LINES = 100
 
 
@@ -46,8 +21,8 @@ class TraceError(ValueError):
 
 class Sheet(NamedTuple):
     separator: str
-    # By field: the column's name in the file, and the seconds in one of its units.
-    columns: dict[str, tuple[str, Decimal]]
+    # By field.
+    columns: dict[str, Column]
     # Each row's line number, and its cells by field.
     rows: list[tuple[int, dict[str, str]]]
 
@@ -71,42 +46,32 @@ def _split(lines: list[str], separator: str, skipped: int = 0) -> Iterator[tuple
         raise TraceError(f"line {line}: {error}; look for a quote that is not closed") from None
 
 
-def _key(name: str) -> str:
-    return re.sub(r"[\W_]", "", name.lower())
-
-
-def _places(cells: list[str]) -> dict[str, int]:
-    keys = [_key(cell) for cell in cells]
-    return {
-        field: keys.index(name) for name, (field, _) in reversed(_NAMES.items()) if name in keys
-    }
-
-
-def _find_header(lines: list[str]) -> tuple[int, str, list[str]]:
-    nearest: dict[str, int] = {}
+def _find_header(lines: list[str], names: ColumnNames) -> tuple[int, str, list[str]]:
+    nearest: dict[str, Column] = {}
     for number, line in enumerate(lines[:_SEARCHED_LINES], 1):
         for separator in ",;\t| ":
             cells = next(_split([line], separator, number - 1))[1]
-            places = _places(cells)
             # A title that names the columns in words is no header.
-            is_prose = separator == " " and any(cell and _key(cell) not in _NAMES for cell in cells)
-            if places.keys() >= set(REQUIRED) and not (is_prose or line.startswith("# ")):
+            if separator == " " and not all(names.knows(cell) for cell in cells if cell):
+                continue
+            found = names.find(cells)
+            if not (names.missing(found) or line.startswith("# ")):
                 return number, separator, cells
-            if not is_prose:
-                nearest = max(nearest, places, key=len)
-    missing = [name for name in HEADER.split(",") if name.removesuffix("_s") not in nearest]
+            nearest = max(nearest, found, key=len)
     raise TraceError(
-        f"no column is named {' or '.join(missing)}; a trace starts with the header {HEADER}"
+        f"no column is named {' or '.join(names.missing(nearest))}; a trace starts with the header "
+        f"{HEADER}, or give its own names, as in --column tenant=groupId"
     )
 
 
-def read_sheet(data: bytes) -> Sheet:
+def read_sheet(data: bytes, names: ColumnNames) -> Sheet:
     lines = io.StringIO(_decode(data), newline=None).readlines()
-    header_line, separator, header = _find_header(lines)
-    places = _places(header)
-    for name in (header[place] for place in places.values()):
-        if [_key(other) for other in header].count(_key(name)) > 1:
-            raise TraceError(f"line {header_line}: two columns are named {name}")
+    header_line, separator, header = _find_header(lines, names)
+    columns, keys = names.find(header), [key_of(name) for name in header]
+    for column in columns.values():
+        if keys.count(key_of(column.name)) > 1:
+            raise TraceError(f"line {header_line}: two columns are named {column.name}")
+    places = {field: header.index(column.name) for field, column in columns.items()}
     width, rows = max(place for place, name in enumerate(header) if name) + 1, []
     needed = max(places[field] for field in REQUIRED) + 1
     for line, cells in _split(lines[header_line:], separator, header_line):
@@ -121,5 +86,4 @@ def read_sheet(data: bytes) -> Sheet:
                 + (hint if separator == "," else "")
             )
         rows.append((line, {f: cells[at] if at < len(cells) else "" for f, at in places.items()}))
-    columns = {f: (header[at], _NAMES[_key(header[at])][1]) for f, at in places.items()}
     return Sheet(separator, columns, rows)

@@ -11,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from fairqueue._policy import units
 from fairqueue._simulation import cells
 from fairqueue._simulation.cells import DateOrder, DecimalMark
+from fairqueue._simulation.columns import ColumnNames
 from fairqueue._simulation.sheet import Sheet, TraceError, read_sheet
 
 T = TypeVar("T")
@@ -55,7 +56,7 @@ class _Rows:
             try:
                 return reader(row.get(field, ""), field)
             except ValueError as error:
-                raise TraceError(f"line {line}: {self._columns[field][0]}: {error}") from None
+                raise TraceError(f"line {line}: {self._columns[field].name}: {error}") from None
 
         return Task(
             read("arrival", self._sent_us),
@@ -71,7 +72,7 @@ class _Rows:
     def _seconds(self, text: str, field: str) -> Decimal:
         if not text:
             raise ValueError("the cell is empty; fill it in, or delete the row")
-        return cells.read_seconds(text, self._mark, self._columns[field][1])
+        return cells.read_seconds(text, self._mark, self._columns[field].unit_s)
 
     def _sent_us(self, text: str, field: str) -> int:
         seconds = cells.read_timestamp(text, self._order)
@@ -82,7 +83,10 @@ class _Rows:
             raise ValueError(f"{text!r}: the column mixes timestamps with plain seconds")
         self._is_dated = is_dated
         if abs(seconds) > 2 * _MOST_S:
-            raise ValueError(f"{text!r} is too far off; name a column of milliseconds arrival_ms")
+            raise ValueError(
+                f"{text!r} is too far off; name a column of milliseconds arrival_ms, "
+                "or give it as --column arrival_ms=NAME"
+            )
         return round(seconds * 10**6)
 
     def _length_us(self, text: str, field: str) -> int:
@@ -100,7 +104,7 @@ class _Rows:
 
 def _refuse_day_numbers(sheet: Sheet) -> None:
     """A spreadsheet that loses a date's format writes it as days since 1900, with many decimals."""
-    name = sheet.columns["arrival"][0]
+    name = sheet.columns["arrival"].name
     if all(_DAY_NUMBER.fullmatch(row["arrival"]) for _, row in sheet.rows):
         for line, row in sheet.rows:
             if len(row["arrival"]) > len("46000.123456"):
@@ -111,10 +115,13 @@ def _refuse_day_numbers(sheet: Sheet) -> None:
 
 
 def read_trace(
-    path: Path, mark: DecimalMark | None = None, order: DateOrder | None = None
+    path: Path,
+    mark: DecimalMark | None = None,
+    order: DateOrder | None = None,
+    names: ColumnNames | None = None,
 ) -> Trace:
     try:
-        sheet = read_sheet(path.read_bytes())
+        sheet = read_sheet(path.read_bytes(), names or ColumnNames())
         _refuse_day_numbers(sheet)
         rows = _Rows(sheet, mark, order)
         tasks = [rows.task(line, row) for line, row in sheet.rows]

@@ -38,6 +38,13 @@ def test_a_quiet_tenant_passes_a_flood_of_day_long_tasks(simulate):
     assert fair["quiet"]["wait"]["max"] == 86_000
 
 
+def test_a_trace_may_have_its_own_column_names(simulate, tmp_path):
+    (tmp_path / "trace.csv").write_text("timestamp,groupId,took\n0,a,2000\n1,b,500\n")
+    options = ["--json", "--column", "tenant=groupId", "--column", "duration_ms=took"]
+    _, fair = simulate([], options=options)
+    assert fair["b"]["wait"]["max"] == 1
+
+
 def test_two_policies_are_compared(simulate):
     _, equal, weighted = simulate(["0,a,1", "0,b,1"] * 30, "", "[tenants.b]\nweight = 3")
     assert equal["b"]["contended_share"] == pytest.approx(0.5, abs=0.03)

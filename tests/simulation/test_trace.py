@@ -1,5 +1,6 @@
 import pytest
 
+from fairqueue._simulation.columns import ColumnNames
 from fairqueue._simulation.sheet import TraceError
 from fairqueue._simulation.trace import Task, read_trace
 
@@ -73,3 +74,43 @@ def test_one_short_row_keeps_its_tenant_in_any_encoding(read, encoding, tenant, 
 def test_options_settle_what_is_ambiguous(read):
     trace = read(HEADER + '01/02/2026,a,"1,234"\n', mark="comma", order="dmy")
     assert (trace.begins_at_s, trace.tasks[0].duration_us) == (1_769_904_000, 1_234_000)
+
+
+@pytest.mark.parametrize(
+    ("choices", "data"),
+    [
+        (["tenant=groupId"], PLAIN.replace("tenant", "Group ID")),
+        (["tenant=groupId"], PLAIN.replace("tenant", "groupId").replace(",", " ")),
+        (["tenant=org"], "arrival,tenant,org,duration\n0,x,zoë,1.5\n2.25,y,b,1200\n"),
+        (["tenant=queue"], PLAIN.replace("tenant", "queue")),
+        (["duration=items"], PLAIN.replace("duration_s", "items")),
+        (["duration_s=took_ms"], PLAIN.replace("duration_s", "took_ms")),
+        (["duration_ms=took"], "arrival,tenant,took\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=tookMs"], "arrival,tenant,tookMs\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=took (min)"], "arrival,tenant,Took (min)\n0,zoë,0.025\n2.25,b,20\n"),
+        (
+            ["arrival=at_ns"],
+            "at_ns,tenant,duration\n1700000000000000000,zoë,1.5\n1700000002250000000,b,1200\n",
+        ),
+    ],
+)
+def test_a_files_own_column_names_and_units(read, choices, data):
+    assert read(data, names=ColumnNames(choices)).tasks == TASKS
+
+
+@pytest.mark.parametrize(
+    ("choices", "message"),
+    [
+        (["tenant"], "as tenant=groupId, not 'tenant'"),
+        (["tenant=#"], "as tenant=groupId"),
+        (["tenent=org"], "'tenent' is not a field; did you mean"),
+        (["tenant_ms=org"], "'tenant_ms' is not a field"),
+        (["duration_weeks=took"], "'duration_weeks' is not a field"),
+        (["duration=a", "duration_ms=b"], "duration is given twice"),
+        (["tenant=org"], "no column is named org;"),
+        (["cost=tokens"], "no column is named tokens;"),
+    ],
+)
+def test_a_bad_column_choice_says_why(read, choices, message):
+    with pytest.raises(ValueError, match=message):
+        read(PLAIN, names=ColumnNames(choices))
