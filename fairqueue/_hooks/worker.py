@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import contextlib
+import inspect
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -14,6 +16,8 @@ from fairqueue._hooks.hook import Hook, Method, Wrap, replace_method
 _POOL, _PREFORK = "celery.concurrency.base:BasePool", "celery.concurrency.asynpool:AsynPool"
 _JOB, _CONSUMER = "billiard.pool:ApplyResult", "celery.worker.consumer.consumer:Consumer"
 _THREAD_JOB = "celery.concurrency.thread:ApplyResult"
+_RESULTS = "celery.concurrency.asynpool:ResultHandler"
+_RESUMED = "Finishes reading a child's result after a lost connection."
 _KEPT = "Keeps the jobs that a child is running through a `flush`."
 HOOKS = [
     Hook("celery.worker.control:Panel", "data", "Stores revokes from clients such as Flower."),
@@ -32,6 +36,9 @@ HOOKS = [
     Hook(_PREFORK, "_cache", _KEPT),
     Hook("billiard.process:BaseProcess", "_is_alive", _KEPT),
     Hook(_PREFORK, "_busy_workers", _KEPT),
+    Hook(_PREFORK, "_result_handler", _RESUMED),
+    Hook(_RESULTS, "_recv_message", _RESUMED),
+    Hook(_RESULTS, "fileno_to_outq", _RESUMED),
 ]
 
 
@@ -88,6 +95,27 @@ def wrap_pool_apply(pool: Any, wrap: Wrap) -> None:
 
 def wrap_pool_flush(pool: Any, wrap: Wrap) -> None:
     pool.flush = wrap(pool.flush)
+
+
+def resume_half_read_results(pool: Any) -> None:
+    """Call before the prefork pool joins the event loop.
+
+    A large result takes several reads. If the connection is lost between two, Celery drops what it
+    has read and takes the rest for a new message, so that the job never ends.
+    """
+    handler = pool._pool._result_handler
+    start_reading = handler._recv_message
+    # By child, since a dead child's file descriptor goes to the next one.
+    readers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
+
+    def read(add_reader: Method, fd: int, callback: Method) -> Any:
+        child = handler.fileno_to_outq[fd]
+        reader = readers.get(child)
+        if reader is None or inspect.getgeneratorstate(reader) != inspect.GEN_SUSPENDED:
+            reader = readers[child] = start_reading(add_reader, fd, callback)
+        return reader
+
+    handler._recv_message = read
 
 
 def pool_size(pool: Any) -> int:

@@ -38,6 +38,8 @@ class Chaos:
         self.fleet, self.server, self.random = fleet, server, random.Random(seed)
         self.workers = fleet.workers(WORKERS)
         self.faults = Counter()
+        # The end of the log of each worker that exited by itself.
+        self.exits = []
 
     def _replace(self, worker):
         self.workers[self.workers.index(worker)] = self.fleet.worker(wait=False)
@@ -80,7 +82,8 @@ class Chaos:
                 self.faults[fault.__name__] += 1
                 for worker in self.workers:
                     if worker.popen.poll() is not None:
-                        self.faults["worker_exited_by_itself"] += 1
+                        status, log = worker.popen.returncode, worker.log[-4000:]
+                        self.exits.append(f"{worker.name} exited with status {status}:\n{log}")
                         self.kill_worker(worker)
 
 
@@ -127,6 +130,8 @@ def run(fleet, server, count, seed):
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not leftovers(), 20)
     report = [
+        *chaos.exits,
+        f"workers that exited by themselves {len(chaos.exits)}",
         "faults: " + ", ".join(f"{name} {n}" for name, n in sorted(chaos.faults.items())),
         f"accepted {len(accepted)}; publishes that failed while Redis was down {len(unsure)}",
         f"ran to the end {len(ended)}, dead {len(dead)}, missing {len(missing)} {missing[:5]}",

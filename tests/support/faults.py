@@ -1,8 +1,11 @@
 """Tasks and request classes that misbehave. A test's worker loads them with `-I`."""
 
+import fcntl
 import os
+import termios
 from pathlib import Path
 
+from billiard.connection import Connection
 from celery.worker.control import inspect_command
 from celery.worker.request import Request
 from kombu.serialization import register
@@ -11,6 +14,7 @@ from kombu.utils.scheduling import round_robin_cycle
 
 from tests.support.app import app, tasks
 from tests.support.tasks import note
+from tests.support.waiting import wait_for
 
 FOLDER = Path(os.environ["FAIRQUEUE_TEST_FOLDER"])
 
@@ -54,6 +58,22 @@ def jobs_in_pool(state):
 @app.task(name="times", bind=True)
 def times(self):
     return [self.request.eta, self.request.expires]
+
+
+@app.task(name="half_sent")
+def half_sent():
+    """Its process pauses half-way through telling the worker, as one with a large error must."""
+    send = Connection._send
+
+    def in_two_parts(pipe, data):
+        Connection._send = send
+        send(pipe, data[:10])
+        wait_for(lambda: not any(fcntl.ioctl(pipe.fileno(), termios.FIONREAD, bytes(4))))
+        note(FOLDER, "half read")
+        tasks.hold.run("acme", "rest")
+        send(pipe, data[10:])
+
+    Connection._send = in_two_parts
 
 
 @app.task(name="slow_errback")

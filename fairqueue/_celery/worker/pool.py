@@ -194,7 +194,7 @@ class PoolWatch:
         self._alarm = alarm
         self._jobs: set[_Job] = set()
         self._unleased: set[_Job] = set()
-        self._guards_flush = False
+        self._is_guarded = False
         hooks.wrap_pool_apply(self._pool, lambda apply: functools.partial(self._apply, apply))
         hooks.wrap_handover(consumer, lambda hand: lambda request: hand(_GuardedRequest(request)))
         hooks.wrap_cancel(_noting_cancel)
@@ -207,10 +207,11 @@ class PoolWatch:
     def unleased_count(self) -> int:
         return len(self._unleased)
 
-    def guard_flush(self) -> None:
-        """Call once the pool has started, which is when it gets its `flush`."""
-        if self.has_children and self._pool.flush and not self._guards_flush:
-            self._guards_flush = True
+    def guard_reconnects(self) -> None:
+        """Keeps jobs through a lost connection. Call it once the pool has started."""
+        if self.has_children and self._pool.flush and not self._is_guarded:
+            self._is_guarded = True
+            hooks.resume_half_read_results(self._pool)
             hooks.wrap_pool_flush(self._pool, lambda flush: lambda: self._flush_unsent(flush))
 
     def _flush_unsent(self, flush: Method) -> None:

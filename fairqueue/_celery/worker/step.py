@@ -95,7 +95,7 @@ class _Worker:
         channel = self._consumer.task_consumer.channel
         channel.on_consume = self._on_consume
         self._subscription.open(channel)
-        self._pool.guard_flush()
+        self._pool.guard_reconnects()
         if not self._has_started:
             self._has_started = True
             self._warn_of_eviction()
