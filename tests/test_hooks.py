@@ -1,6 +1,7 @@
 """The list of hooks in Celery and kombu is whole, is checked at start, and is all tested."""
 
 import ast
+import pkgutil
 import re
 from pathlib import Path
 
@@ -78,3 +79,10 @@ def test_a_celery_newer_than_was_tested_is_a_warning(start, monkeypatch):
     monkeypatch.setattr(celery, "VERSION", (6, 0, 0))
     with pytest.warns(RuntimeWarning, match="Celery 6.0 is newer"):
         start()
+
+
+def test_methods_that_another_library_has_replaced_hide_no_hook(monkeypatch):
+    for owner in {pkgutil.resolve_name(hook.owner) for hook in HOOKS}:
+        if isinstance(owner, type):
+            monkeypatch.setattr(owner, "__init__", lambda *arguments, **options: None)
+    check.require(HOOKS)

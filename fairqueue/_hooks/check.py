@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import dis
 import functools
 import inspect
 import pkgutil
+import re
+import sys
 import warnings
 from collections.abc import Iterable
 
@@ -23,11 +24,15 @@ PRODUCER_HOOKS = [*app.HOOKS, *canvas.HOOKS, *channel.HOOKS, *results.HOOKS, *si
 WORKER_HOOKS = worker.HOOKS
 
 
-def _is_set_by(method: object, name: str) -> bool:
-    code = getattr(method, "__code__", None)
-    if code is None or name not in code.co_names:
-        return False
-    return any(op.opname == "STORE_ATTR" and op.argval == name for op in dis.get_instructions(code))
+def _sets_attribute(owner: type, name: str) -> bool:
+    """It reads the class's module, since another library may have replaced the class's methods."""
+    try:
+        source = inspect.getsource(sys.modules[owner.__module__])
+    except TypeError:
+        return False  # It is built in, as `object` is.
+    except OSError:
+        return True  # An app that is shipped without sources cannot be checked.
+    return re.search(rf"\bself\.{name}(: .+)? = ", source) is not None
 
 
 def _is_present(hook: Hook) -> bool:
@@ -39,7 +44,7 @@ def _is_present(hook: Hook) -> bool:
         return True
     # An attribute that only instances have is set by one of the class's methods.
     classes = owner.__mro__ if inspect.isclass(owner) else ()
-    return any(_is_set_by(member, hook.name) for one in classes for member in vars(one).values())
+    return any(_sets_attribute(one, hook.name) for one in classes)
 
 
 def require(hooks: Iterable[Hook]) -> None:
