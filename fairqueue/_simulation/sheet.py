@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from bs4 import UnicodeDammit
 
-from fairqueue._simulation.columns import HEADER, REQUIRED, Column, ColumnNames, key_of
+from fairqueue._simulation.columns import REQUIRED, Column, ColumnNames
 
 _SEARCHED_LINES = 100
 
@@ -47,29 +47,27 @@ def _split(lines: list[str], separator: str, skipped: int = 0) -> Iterator[tuple
 
 
 def _find_header(lines: list[str], names: ColumnNames) -> tuple[int, str, list[str]]:
-    nearest: dict[str, Column] = {}
+    misses: list[list[str]] = []
     for number, line in enumerate(lines[:_SEARCHED_LINES], 1):
         for separator in ",;\t| ":
             cells = next(_split([line], separator, number - 1))[1]
             # A title that names the columns in words is no header.
-            if separator == " " and not all(names.knows(cell) for cell in cells if cell):
+            is_prose = separator == " " and not all(names.knows(cell) for cell in cells if cell)
+            if is_prose or line.startswith("# "):
                 continue
-            found = names.find(cells)
-            if not (names.missing(found) or line.startswith("# ")):
+            if not names.missing(names.find(cells)):
                 return number, separator, cells
-            nearest = max(nearest, found, key=len)
-    raise TraceError(
-        f"no column is named {' or '.join(names.missing(nearest))}; a trace starts with the header "
-        f"{HEADER}, or give its own names, as in --column tenant=groupId"
-    )
+            misses.append(cells)
+    nearest = max(misses or [[]], key=lambda cells: (len(names.find(cells)), len(cells)))
+    raise TraceError(names.explain_missing(nearest))
 
 
 def read_sheet(data: bytes, names: ColumnNames) -> Sheet:
     lines = io.StringIO(_decode(data), newline=None).readlines()
     header_line, separator, header = _find_header(lines, names)
-    columns, keys = names.find(header), [key_of(name) for name in header]
+    columns = names.find(header)
     for column in columns.values():
-        if keys.count(key_of(column.name)) > 1:
+        if names.is_ambiguous(column.name, header):
             raise TraceError(f"line {header_line}: two columns are named {column.name}")
     places = {field: header.index(column.name) for field, column in columns.items()}
     width, rows = max(place for place, name in enumerate(header) if name) + 1, []

@@ -84,8 +84,8 @@ class _Rows:
         self._is_dated = is_dated
         if abs(seconds) > 2 * _MOST_S:
             raise ValueError(
-                f"{text!r} is too far off; name a column of milliseconds arrival_ms, "
-                "or give it as --column arrival_ms=NAME"
+                f"{text!r} is too far off. Give the column's unit, as in --column arrival_ms=NAME, "
+                "or with arrival_us or arrival_ns"
             )
         return round(seconds * 10**6)
 

@@ -54,6 +54,7 @@ def test_exports_read_alike(read, data):
         ("arrival_s,user,duration_s\n0,a,1\n", "no column is named tenant;"),
         (HEADER + "46094.375,a,1\n46094.3750578704,a,1\n", "line 3: .* day number"),
         (HEADER, "no rows"),
+        ("# " + PLAIN, "no column is named arrival_s or"),
     ],
 )
 def test_a_bad_trace_says_where_and_why(read, data, message):
@@ -87,6 +88,11 @@ def test_options_settle_what_is_ambiguous(read):
         (["duration_s=took_ms"], PLAIN.replace("duration_s", "took_ms")),
         (["duration_ms=took"], "arrival,tenant,took\n0,zoë,1500\n2.25,b,1200000\n"),
         (["duration=tookMs"], "arrival,tenant,tookMs\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=tookms"], "arrival,tenant,took_ms\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=durationms"], "arrival,tenant,durationms\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=TTFBMs"], "arrival,tenant,TTFBMs\n0,zoë,1500\n2.25,b,1200000\n"),
+        (["duration=took_µs"], "arrival,tenant,took_µs\n0,zoë,1500000\n2.25,b,1200000000\n"),
+        (["tenant=_id"], "arrival,_id,id,duration\n0,zoë,x,1.5\n2.25,b,y,1200\n"),
         (["duration=took (min)"], "arrival,tenant,Took (min)\n0,zoë,0.025\n2.25,b,20\n"),
         (
             ["arrival=at_ns"],
@@ -105,12 +111,17 @@ def test_a_files_own_column_names_and_units(read, choices, data):
         (["tenant=#"], "as tenant=groupId"),
         (["tenent=org"], "'tenent' is not a field; did you mean"),
         (["tenant_ms=org"], "'tenant_ms' is not a field"),
-        (["duration_weeks=took"], "'duration_weeks' is not a field"),
+        (["duration_weeks=took"], "'weeks' is not a unit; the units are: ns"),
         (["duration=a", "duration_ms=b"], "duration is given twice"),
-        (["tenant=org"], "no column is named org;"),
+        (["tenant=org"], "no column is named org; the file has 'arrival_s', 'tenant', "),
         (["cost=tokens"], "no column is named tokens;"),
     ],
 )
 def test_a_bad_column_choice_says_why(read, choices, message):
     with pytest.raises(ValueError, match=message):
         read(PLAIN, names=ColumnNames(choices))
+
+
+def test_one_column_may_serve_two_fields(read):
+    tasks = read(PLAIN, names=ColumnNames(["cost=duration_s"])).tasks
+    assert tasks == [TASKS[0]._replace(cost=1.5), TASKS[1]._replace(cost=1200)]
