@@ -68,7 +68,12 @@ def test_a_missing_method_is_named_at_start(start, monkeypatch):
 
 @pytest.mark.parametrize(
     ("owner", "name"),
-    [("celery.gone", "x"), ("celery.canvas:Gone", "x"), ("celery.app.base:Celery", "_gone")],
+    [
+        ("celery.gone", "x"),
+        ("celery.canvas:Gone", "x"),
+        ("celery.app.base:Celery", "_gone"),
+        ("billiard.pool:Pool", "_job"),
+    ],
 )
 def test_a_missing_module_class_or_attribute_is_named(owner, name):
     with pytest.raises(PolicyError, match=f"lacks .*{name}"):

@@ -25,14 +25,16 @@ WORKER_HOOKS = worker.HOOKS
 
 
 def _sets_attribute(owner: type, name: str) -> bool:
-    """It reads the class's module, since another library may have replaced the class's methods."""
+    """It reads the class's source, since another library may have replaced the class's methods."""
     try:
         source = inspect.getsource(sys.modules[owner.__module__])
     except TypeError:
         return False  # It is built in, as `object` is.
     except OSError:
         return True  # An app that is shipped without sources cannot be checked.
-    return re.search(rf"\bself\.{name}(: .+)? = ", source) is not None
+    # Asking `inspect` for the class would parse the whole module, at every start.
+    bodies = re.findall(rf"(?ms)^class {owner.__name__}\b.*?(?=^class |\Z)", source)
+    return any(re.search(rf"\bself\.{name}(: .+)? = ", body) for body in bodies)
 
 
 def _is_present(hook: Hook) -> bool:
