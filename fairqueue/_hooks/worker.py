@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -38,6 +39,7 @@ HOOKS = [
     Hook(_PREFORK, "_busy_workers", _KEPT),
     Hook(_PREFORK, "_result_handler", _RESUMED),
     Hook(_RESULTS, "_recv_message", _RESUMED),
+    Hook(_RESULTS, "_flush_outqueue", _RESUMED),
     Hook(_RESULTS, "fileno_to_outq", _RESUMED),
 ]
 
@@ -104,18 +106,30 @@ def resume_half_read_results(pool: Any) -> None:
     has read and takes the rest for a new message, so that the job never ends.
     """
     handler = pool._pool._result_handler
-    start_reading = handler._recv_message
+    start_reading, read_whole = handler._recv_message, handler._flush_outqueue
     # By child, since a dead child's file descriptor goes to the next one.
     readers: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
+    def unfinished(fd: int) -> Any:
+        child = handler.fileno_to_outq.get(fd)
+        reader = child and readers.get(child)
+        is_paused = reader and inspect.getgeneratorstate(reader) == inspect.GEN_SUSPENDED
+        return reader if is_paused else None
+
     def read(add_reader: Method, fd: int, callback: Method) -> Any:
-        child = handler.fileno_to_outq[fd]
-        reader = readers.get(child)
-        if reader is None or inspect.getgeneratorstate(reader) != inspect.GEN_SUSPENDED:
-            reader = readers[child] = start_reading(add_reader, fd, callback)
+        reader = unfinished(fd) or start_reading(add_reader, fd, callback)
+        readers[handler.fileno_to_outq[fd]] = reader
         return reader
 
-    handler._recv_message = read
+    def read_at_shutdown(fd: int, *arguments: Any) -> Any:
+        """Celery calls this again and again, until every job has ended."""
+        if (reader := unfinished(fd)) is None:
+            return read_whole(fd, *arguments)
+        time.sleep(0.01)
+        with contextlib.suppress(OSError, EOFError):
+            return next(reader, None)
+
+    handler._recv_message, handler._flush_outqueue = read, read_at_shutdown
 
 
 def pool_size(pool: Any) -> int:

@@ -38,7 +38,8 @@ class Chaos:
         self.fleet, self.server, self.random = fleet, server, random.Random(seed)
         self.workers = fleet.workers(WORKERS)
         self.faults = Counter()
-        # The end of the log of each worker that exited by itself.
+        # The end of the log of each worker that exited by itself. Celery's does so if a child is
+        # killed while it starts: "Could not start worker processes".
         self.exits = []
 
     def _replace(self, worker):
@@ -82,7 +83,7 @@ class Chaos:
                 self.faults[fault.__name__] += 1
                 for worker in self.workers:
                     if worker.popen.poll() is not None:
-                        status, log = worker.popen.returncode, worker.log[-4000:]
+                        status, log = worker.popen.returncode, worker.log[-1500:]
                         self.exits.append(f"{worker.name} exited with status {status}:\n{log}")
                         self.kill_worker(worker)
 

@@ -156,16 +156,21 @@ def test_a_failing_heartbeat_is_one_warning_and_so_is_its_recovery(fleet):
 @pytest.mark.short
 @pytest.mark.real_redis
 @pytest.mark.hook("AsynPool._result_handler", "ResultHandler._recv_message")
-@pytest.mark.hook("ResultHandler.fileno_to_outq")
-def test_a_result_that_is_half_read_outlasts_a_lost_connection(fleet):
-    tasks = fleet.setup({"lease": "10m"}, backend=False)
-    worker = fleet.worker(*FAULTS, slots=1)
+@pytest.mark.hook("ResultHandler.fileno_to_outq", "ResultHandler._flush_outqueue")
+@pytest.mark.parametrize("then", ["goes on", "stops"])
+def test_a_result_that_is_half_read_outlasts_a_lost_connection(fleet, then):
+    fleet.setup({"lease": "10m"}, backend=False)
+    worker = fleet.worker(*FAULTS, "-l", "DEBUG", slots=1)
     fleet.app.send_task("half_sent")
     wait_for(lambda: fleet.record("half read"))
     fleet.redis.client_kill_filter(_type="pubsub")
     wait_for(lambda: worker.log.count("Connected to redis") == 2)
     # It answers only once it reads its children's pipes again.
     wait_for(lambda: fleet.app.control.ping(limit=1))
+    if then == "stops":
+        worker.popen.terminate()
+        wait_for(lambda: "Stopping Pool" in worker.log)
     fleet.release("rest")
-    tasks.echo.delay()
-    assert fleet.drained(timeout=30).totals.finished == {"succeeded": 2}
+    assert fleet.drained(timeout=30).totals.finished == {"succeeded": 1}
+    if then == "stops":
+        assert worker.popen.wait(60) == 0
