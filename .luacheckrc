@@ -1,4 +1,3 @@
--- For the assembled scripts; run it through .ci/lint_lua.py.
 std = "lua51"
-read_globals = { "redis", "cjson", "KEYS", "ARGV" }
+read_globals = { "redis", "cjson", "struct" }
 max_line_length = 110

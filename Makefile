@@ -24,7 +24,7 @@ lint: .venv/with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python .ci/lint_lua.py
+	luacheck --quiet fairqueue
 
 docs: .venv/with-dev
 	$(BIN)/mkdocs build --strict --quiet

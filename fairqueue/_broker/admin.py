@@ -6,10 +6,13 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fairqueue._broker import records
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, escape_once, unescape
 from fairqueue._broker.rules import layer_from_json, layer_to_json
 from fairqueue._broker.tasks import StoredTask
+from fairqueue._broker.upgrade import figures as old_figures
+from fairqueue._broker.upgrade import mover
 from fairqueue._policy.model import TenantPolicy
 
 
@@ -34,6 +37,10 @@ class DeadTask(NamedTuple):
 
 def _change(broker: Broker, tenant: str, sets: dict[str, Any], removes: Iterable[str]) -> None:
     broker.run("override", escape(tenant), json.dumps(sets), json.dumps(list(removes)))
+    cursor = b"0"
+    while (cursor := broker.run("recheck_tenant", escape(tenant), cursor)) != b"0":
+        pass
+    mover.apply_override(broker, tenant)
 
 
 def set_override(
@@ -56,25 +63,29 @@ def pause_tenant(broker: Broker, tenant: str, paused: bool) -> None:
 
 
 def pause_queue(broker: Broker, queue: str, paused: bool) -> None:
+    mover.pause_queue(broker, queue, paused)
     broker.run("pause_queue", escape(queue), int(paused))
 
 
 def queue_names(broker: Broker) -> list[str]:
-    return sorted(map(unescape, broker.read(("SMEMBERS", broker.keys.queues))[1]))
+    return sorted({*records.queue_names(broker), *mover.old_queue_names(broker)})
 
 
 def count_waiting(broker: Broker, queue: str, tenant: str | None = None) -> int:
     """Queued and scheduled tasks."""
-    key = broker.keys.queue(queue)
-    command = ("HGET", f"{key}:tenants", escape(tenant)) if tenant else ("GET", key)
-    state = json.loads(broker.read(command)[1] or "{}")
-    return int(state.get("queued", 0) + state.get("scheduled", 0))
+    if tenant:
+        (record,) = records.read_tenants(broker, queue, [tenant])
+    else:
+        record = records.read_queue(broker, queue)
+    old = old_figures.count_waiting(broker, queue, tenant)
+    return int(record["queued"] + record["scheduled"] + old)
 
 
 def purge(broker: Broker, queue: str, tenant: str | None = None) -> int:
     """Revokes what waits, and leaves each task to be reported. Returns how many."""
-    waiting, revoked = count_waiting(broker, queue, tenant), 0
-    cursors = [b"0"] * 3
+    mover.move_queue(broker, queue)
+    waiting = count_waiting(broker, queue, tenant)
+    revoked, cursors = mover.cancel_batches(broker, queue, tenant), [b"0"] * 3
     # It stops at the number that waited at the start, or a busy producer could keep it going.
     while any(cursors) and revoked < waiting:
         count, *cursors = broker.run("purge", escape(queue), escape(tenant or ""), *cursors)
@@ -83,8 +94,10 @@ def purge(broker: Broker, queue: str, tenant: str | None = None) -> int:
 
 
 def revoke(broker: Broker, task_ids: Sequence[str]) -> None:
-    for start in range(0, len(task_ids), 200):
-        broker.run("revoke", *map(escape_once, task_ids[start : start + 200]))
+    at, cursor = 0, b""
+    while at < len(task_ids):
+        done, cursor = broker.run("revoke", cursor, *map(escape_once, task_ids[at : at + 100]))
+        at += done
 
 
 def count_dead(broker: Broker) -> int:
@@ -96,7 +109,7 @@ def read_dead(broker: Broker, dead_id: str) -> DeadTask | None:
     if not record:
         return None
     died_ms, reason, stored = record.split(b" ", 2)
-    return DeadTask(dead_id, int(died_ms) / 1000, reason.decode(), StoredTask.parse(stored))
+    return DeadTask(dead_id, int(died_ms) / 1000, reason.decode(), StoredTask.parse_text(stored))
 
 
 def list_dead(broker: Broker, most: int | None = None) -> Iterator[DeadTask]:

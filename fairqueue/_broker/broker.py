@@ -9,15 +9,15 @@ from typing import Any
 
 from redis import exceptions
 
-from fairqueue._broker import fitness
+from fairqueue._broker import calling
 from fairqueue._broker.client import Argument, Client
 from fairqueue._broker.names import Keys
 from fairqueue._broker.rules import Rules, TaskFacts
-from fairqueue._broker.scripts import script
+from fairqueue._broker.scripts import ACCESS, NEED_NO_RULES, Access
 from fairqueue._errors import LayoutError
 from fairqueue._policy.model import Policy
 
-LAYOUT = 1
+LAYOUT = 2
 # Seconds since the epoch. With one given, the scripts use it in place of Redis's own clock.
 Clock = Callable[[], float]
 
@@ -48,15 +48,20 @@ class Broker:
         """This broker, as reached through another client."""
         return _SameBroker(client, self)
 
-    def run(self, name: str, *arguments: Argument, repeatable: bool = True) -> Any:
+    def run(
+        self, name: str, *arguments: Argument, repeatable: bool = True, despite_full: bool = False
+    ) -> Any:
         """The script's reply, after giving Redis the script and the rules if it lacks them."""
+        access = "drains" if despite_full else ACCESS.get(name, "drains")
+        if name in NEED_NO_RULES:
+            return self._call(name, access, b"", arguments, repeatable)
         rules = self.current_rules()
         if rules.unsent_plan_words:
             self._store(rules, rules.unsent_plan_words)
             rules.unsent_plan_words = []
         for _ in range(3):
             try:
-                return self._evaluate(name, rules.digest, arguments, repeatable)
+                return self._call(name, access, rules.digest, arguments, repeatable)
             except exceptions.ResponseError as error:
                 if "FQ_RULES" not in str(error):
                     raise
@@ -69,7 +74,7 @@ class Broker:
     def read(self, *commands: Sequence[Argument]) -> list[Any]:
         """The broker's time in milliseconds, and then each command's reply, all at one instant."""
         words = [word for command in commands for word in (len(command), *command)]
-        return self._evaluate("read", b"", words, True)  # type: ignore[no-any-return]
+        return self.run("read", *words)  # type: ignore[no-any-return]
 
     def current_rules(self) -> Rules:
         rules, policy = self._rules, self.policy()
@@ -79,27 +84,26 @@ class Broker:
 
     def _store(self, rules: Rules, words: list[str]) -> None:
         for start in range(0, len(words), 1000):
-            self._evaluate("store_rules", rules.digest, words[start : start + 1000], True)
+            self.run("store_rules", rules.digest, *words[start : start + 1000])
 
-    def _evaluate(
-        self, name: str, digest: bytes, arguments: Sequence[Argument], repeatable: bool
+    def _call(
+        self,
+        name: str,
+        access: Access,
+        digest: bytes,
+        arguments: Sequence[Argument],
+        repeatable: bool,
     ) -> Any:
-        source, sha = script(name)
         now_us = round(self.clock() * 1e6) if self.clock else b""
-        words = (b"1", self.keys.meta, now_us, digest, *arguments)
+        words = (b"1", self.keys.meta, *arguments, name, now_us, digest)
         try:
-            try:
-                return self.client.command(b"EVALSHA", sha, *words, repeatable=repeatable)
-            except exceptions.NoScriptError:
-                fitness.require_version(self.client)
-                return self.client.command(b"EVAL", source, *words, repeatable=repeatable)
+            return calling.call(self.client, name, access, words, repeatable)
         except exceptions.ResponseError as error:
             if found := re.search(r"FQ_LAYOUT (\d+)", str(error)):
                 raise LayoutError(
                     f"This Redis holds fairqueue data in layout {found[1]}, and this release reads "
                     f"up to layout {LAYOUT}. Upgrade fairqueue here; nothing was changed."
                 ) from None
-            fitness.raise_if_unfit(error, source)
             raise
 
 

@@ -79,6 +79,8 @@ class Client:
         self, server: Server, timeout_s: float | None = None, *, patient: bool = False
     ) -> None:
         self.server = server
+        # False once the server has refused Redis Functions.
+        self.has_functions = True
         self._timeout_s, self._patient = timeout_s, patient
         self._room = PerProcess(self._make_room)
         self._silent_since: float | None = None

@@ -11,7 +11,7 @@ from fairqueue._broker.client import Client
 
 _DENIED = re.compile(r"can't run this command|no permissions|can't access|can't publish", re.I)
 _UNKNOWN = re.compile(r"unknown (redis )?command", re.I)
-_SCRIPT_LINE = re.compile(r"user_script: ?(\d+)")
+_SCRIPT_LINE = re.compile(r"user_(?:script|function): ?(\d+)")
 _COMMAND = re.compile(rb"\bcall\('(\w+)'")
 _ACL_ADVICE = "Most often it lacks +time; docs/how-to/beside.md has an ACL line that works."
 

@@ -9,24 +9,21 @@ from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
-from fairqueue._broker import stats
+from fairqueue._broker import records, stats
 from fairqueue._broker.admin import Override
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.names import escape, escape_once, unescape
+from fairqueue._broker.figures import BUCKETS_MS
+from fairqueue._broker.names import escape_once, unescape
 from fairqueue._broker.policies import last_plans
 from fairqueue._broker.rules import ms
+from fairqueue._broker.upgrade import figures as old_figures
+from fairqueue._broker.upgrade.mover import old_queue_names
 from fairqueue._policy.model import ResourcePolicy, TenantPolicy
 
-_BUCKETS_MS = (5, 25, 100, 250, 1000, 2500, 10000, 30000, 60000, 300000, 1800000)
 _FIGURES = ("served", "busy", "refused")
-_PAGE = 200
+_PAGE = 100
 _WHOLE_QUEUE = b"*"
 _PRODUCER_SEEN_MS = 60_000
-
-
-def _pairs(flat: Sequence[bytes]) -> Iterator[tuple[str, int]]:
-    for name, number in zip(flat[::2], flat[1::2], strict=True):
-        yield unescape(name), int(float(number))
 
 
 def _highest(rankings: Iterable[Sequence[bytes]]) -> list[str]:
@@ -49,7 +46,7 @@ def _by_figure(scores: Sequence[bytes | None]) -> list[int]:
 
 
 def _histogram(counts: Counter[str], name: str) -> stats.Histogram:
-    bounds = {f"{bound / 1000:g}": f"{name}:{bound}" for bound in _BUCKETS_MS}
+    bounds = {f"{bound / 1000:g}": f"{name}:{bound}" for bound in BUCKETS_MS}
     bounds["+Inf"] = f"{name}:inf"
     running = itertools.accumulate(counts[field] for field in bounds.values())
     buckets = dict(zip(bounds, running, strict=True))
@@ -75,20 +72,19 @@ def _totals(counts: Counter[str]) -> stats.Totals:
 
 
 class _QueueReading:
-    def __init__(self, broker: Broker, name: str, most: int) -> None:
+    def __init__(self, broker: Broker, name: str, most: int, is_in_layout_1: bool) -> None:
         self._broker, self._name, self._most = broker, name, most
-        self._policy = broker.policy()
+        self._policy, self._is_in_layout_1 = broker.policy(), is_in_layout_1
         self._alert_age = self._policy._queue(name)._late_after_s
-        reply = broker.run("inspect", escape(name), ms(self._alert_age), most)
-        self._now_ms, state, counts, self._late, oldest, self._due_count, due, *rest = reply
-        self._tenant_count, shed, self._unreported = rest
-        self.state: defaultdict[str, Any] = defaultdict(int, json.loads(state))
-        self._counts = Counter(dict(_pairs(counts)))
-        self._oldest = dict(_pairs(oldest))
-        self._shed = [unescape(tenant) for tenant in shed]
-        # Tasks that are due but that no worker has moved out of the schedule.
+        snapshot = self._snapshot = records.take_snapshot(broker, name, ms(self._alert_age), most)
+        self._old_tenants: list[str] = []
+        if is_in_layout_1:
+            self._old_tenants = old_figures.add_to_queue(
+                broker, name, snapshot, ms(self._alert_age), most
+            )
+        self.state, self._now_ms = snapshot.record, snapshot.now_ms
         self._due: dict[str, list[int]] = defaultdict(list)
-        for tenant, due_ms in _pairs(due):
+        for tenant, due_ms in snapshot.due:
             self._due[tenant].append(due_ms)
 
     def _recent_keys(self, figure: str) -> list[str]:
@@ -102,31 +98,35 @@ class _QueueReading:
         leaders = self._recent_keys("busy") + self._recent_keys("refused")
         _, paused, (_, page), *tops = self._broker.read(
             ("SRANDMEMBER", keys.paused, most),
-            ("HSCAN", keys.queue(self._name, "tenants"), 0, "COUNT", most),
+            ("HSCAN", keys.queue(self._name), 0, "COUNT", most + 1),
             *(("ZREVRANGE", key, 0, min(most, _PAGE), "WITHSCORES") for key in leaders),
         )
         since = {name: min(times) for name, times in self._due.items()}
-        since.update((name, min(at, since.get(name, at))) for name, at in self._oldest.items())
+        since.update(
+            (name, min(at, since.get(name, at))) for name, at in self._snapshot.oldest.items()
+        )
         groups = (
             sorted(since, key=since.__getitem__),
-            self._shed,
+            self._snapshot.shed,
             _highest(tops[: stats.RECENT_MINUTES]),
             _highest(tops[stats.RECENT_MINUTES :]),
             sorted(map(unescape, paused)),
         )
-        interleaved = itertools.chain(*itertools.zip_longest(*groups), map(unescape, page[::2]))
+        others = [unescape(field) for field in page[::2] if field != _WHOLE_QUEUE]
+        interleaved = itertools.chain(*itertools.zip_longest(*groups), others, self._old_tenants)
         return list(dict.fromkeys(name for name in interleaved if name))
 
     def _read_tenants(self, names: list[str]) -> Iterator[tuple[str, stats.TenantStats]]:
         keys, ids = self._broker.keys, [escape_once(name) for name in names]
-        _, records, overrides, *scores = self._broker.read(
-            ("HMGET", keys.queue(self._name, "tenants"), *ids),
+        states = records.read_tenants(self._broker, self._name, names)
+        if self._is_in_layout_1:
+            old_figures.add_to_tenants(self._broker, self._name, names, states)
+        _, overrides, *scores = self._broker.read(
             ("HMGET", keys.overrides, *ids),
             *(("ZMSCORE", key, *ids) for figure in _FIGURES for key in self._recent_keys(figure)),
         )
-        for name, record, override, *row in zip(names, records, overrides, *scores, strict=True):
+        for name, state, override, *row in zip(names, states, overrides, *scores, strict=True):
             recent = _by_figure(row)
-            state = defaultdict(int, json.loads(record or "{}"))
             if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
                 yield name, self._tenant(name, state, Override.parse(override), recent)
 
@@ -144,10 +144,10 @@ class _QueueReading:
     ) -> stats.TenantStats:
         lanes, due = dict(state["lanes"] or {}), self._due.get(name, [])
         moved = min(len(due), state["scheduled"])
-        is_paused = bool(state["paused"] or self.state["paused"])
+        is_paused = bool(state["is_paused"] or self.state["is_paused"])
         is_held = is_paused or state["held_until"] > self._now_ms
         oldest = min([lane["due"] for lane in lanes.values()] + due, default=self._now_ms)
-        resources = {part for lane in lanes for part in lane[1:].split("+") if part}
+        resources = {part for lane in lanes for part in lane[1:].lstrip("!").split("+") if part}
         return stats.TenantStats(
             queued=state["queued"] + moved,
             held=state["queued"] + moved if is_held else 0,
@@ -157,7 +157,7 @@ class _QueueReading:
             weight=self._weight(name, override.layer),
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
-            at_max_running=bool(state["capped"]),
+            at_max_running=bool(state["is_capped"]),
             resources=sorted(map(unescape, resources)),
             shed_level=state["shed"] if state["queued"] or state["running"] else 0,
             recent_served=recent[0],
@@ -188,16 +188,18 @@ class _QueueReading:
 
     def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
         state, tenants = self.state, self._tenants(named)
-        ages = {name: max(0, self._now_ms - at) / 1000 for name, at in self._oldest.items()}
+        ages = {
+            name: max(0, self._now_ms - at) / 1000 for name, at in self._snapshot.oldest.items()
+        }
         unmoved = {name: tenants[name] for name in self._due if name in tenants}
-        late = self._late + sum(
+        late = self._snapshot.late + sum(
             tenant.oldest_age >= self._alert_age > ages.get(name, 0)
             for name, tenant in unmoved.items()
         )
         ages.update((name, tenant.oldest_age) for name, tenant in unmoved.items())
-        oldest = None if state["paused"] else max(ages, key=ages.__getitem__, default=None)
+        oldest = None if state["is_paused"] else max(ages, key=ages.__getitem__, default=None)
         held = state["held"] + sum(min(t.held, len(self._due[n])) for n, t in unmoved.items())
-        queued = state["queued"] + self._due_count
+        queued = state["queued"] + self._snapshot.due_count
         age = ages[oldest] if oldest else 0
         stalled_for = min(age, max(0, self._now_ms - state["started_at"]) / 1000)
         cause = self._why_late(late, stalled_for, bool(workers), tenants.get(oldest or ""))
@@ -206,28 +208,28 @@ class _QueueReading:
         served, busy_ms, refused = _by_figure(totals)
         return stats.QueueStats(
             queued=queued,
-            held=queued if state["paused"] else held,
-            scheduled=max(0, state["scheduled"] - self._due_count),
+            held=queued if state["is_paused"] else held,
+            scheduled=max(0, state["scheduled"] - self._snapshot.due_count),
             running=state["running"],
             queued_bytes=state["bytes"],
             oldest_age=age,
             oldest_tenant=oldest if age else None,
             alert_age=self._alert_age,
             late=cause if age >= self._alert_age else None,
-            late_tenants=0 if state["paused"] else late,
+            late_tenants=0 if state["is_paused"] else late,
             stalled_for=stalled_for,
             waiting_tenants=max(state["waiting_tenants"], len(self._due)),
-            tenant_count=self._tenant_count,
+            tenant_count=self._snapshot.tenant_count,
             workers=len(workers),
             slots=sum(worker.slots for worker in workers),
-            paused=bool(state["paused"]),
+            paused=bool(state["is_paused"]),
             patient=self._policy._queue(self._name).patient,
             shed_level=max((tenant.shed_level for tenant in tenants.values()), default=0),
-            unreported=self._unreported,
+            unreported=self._snapshot.reports,
             recent_served=served,
             recent_seconds=busy_ms / 1000,
             recent_refused=refused,
-            totals=_totals(self._counts),
+            totals=_totals(self._snapshot.counts),
             tenants=tenants,
         )
 
@@ -236,15 +238,16 @@ def _resource(broker: Broker, name: str, policy: ResourcePolicy) -> stats.Resour
     key = broker.keys.resource(name)
     now_ms, stored, waiting = broker.read(("GET", key), ("ZCARD", f"{key}:waiting"))
     _, in_use = broker.read(("ZCOUNT", f"{key}:holders", now_ms, "+inf"))
-    state = json.loads(stored or "{}")
+    old_state, old_in_use, old_waiting = old_figures.resource(broker, name, now_ms)
+    state = json.loads(stored or old_state or "{}")
     limit, rate = policy.limit, policy.rate.count / policy.rate.period_s if policy.rate else None
     if policy.adaptive:
         limit = max(policy.min_limit, min(policy._ceiling, state.get("limit", policy._starts_at)))
     is_tripped = policy.breaker and "ramp" in state
     return stats.ResourceStats(
         limit=limit,
-        in_use=in_use,
-        waiting_callers=waiting,
+        in_use=in_use + old_in_use,
+        waiting_callers=waiting + old_waiting,
         rate=rate and min(rate, state.get("per_second", rate)),
         pushed_back_for=max(0, state.get("pushed_until", 0) - now_ms) / 1000,
         breaker="closed"
@@ -275,8 +278,7 @@ def inspect(
     """
     keys, policy, named = broker.keys, broker.policy(), list(named)
     most = max(1, most)  # Asked for the first 0 of a range, Redis would give all of it.
-    now_ms, known, infos, dead = broker.read(
-        ("SMEMBERS", keys.queues),
+    now_ms, infos, dead = broker.read(
         ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
         ("ZCARD", keys.dead_times),
     )
@@ -290,8 +292,9 @@ def inspect(
         policies[worker.policy].append(worker.hostname)
     configured = (name for name in (*queues, *policy.queues) if policy._queue(name).enabled)
     figures = {}
-    for name in sorted({*map(unescape, known), *configured}):
-        reading = _QueueReading(broker, name, most)
+    old_queues = set(old_queue_names(broker))
+    for name in sorted({*records.queue_names(broker), *old_queues, *configured}):
+        reading = _QueueReading(broker, name, most, name in old_queues)
         figures[name] = reading.figures([w for w in workers if name in w.queues], named)
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")

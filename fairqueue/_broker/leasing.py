@@ -1,16 +1,19 @@
-"""A worker's calls: fetch, renew, sweep, wait for work, and take reports."""
+"""A worker's calls: fetch, renew, sweep, and wait for work."""
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple
+
+from redis import exceptions
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, unescape
 from fairqueue._broker.rules import ms
-from fairqueue._broker.tasks import StoredTask
+from fairqueue._broker.tasks import StoredTask, parse_all
 
 Outcome = Literal[
     # The task is over.
@@ -21,9 +24,15 @@ Outcome = Literal[
     # Its worker is gone. The broker takes this as "lost" if it may run again, or else as a failure.
     "lapsed",
 ]  # fmt: skip
+RETURNS = frozenset(
+    ("unstarted", "requeued", "pushback", "resources_changed", "interrupted", "lost")
+)
 
 # The most leases that one call starts, ends or renews.
 CALL_LEASES = 32
+# A worker with more queues than this names them through a `QueueList`.
+MOST_NAMED_QUEUES = 4
+_QUEUES_A_CALL = 100
 
 
 class Ending(NamedTuple):
@@ -38,8 +47,26 @@ class Fetched(NamedTuple):
     tasks: list[StoredTask]
     # When to fetch again, because a task will fall due then and no wake-up token will say so.
     again_in_s: float | None
-    # Reports have been added since the last fetch from these queues, or by this one.
-    has_reports: bool
+    # The queues that have had reports added since the last fetch from them, or by this one.
+    reporting: list[str]
+    # The broker's time.
+    now_ms: int
+
+
+class QueueList(NamedTuple):
+    """A worker's queues, which Redis keeps as `upkeep/subscriptions.lua` says."""
+
+    id: str
+    names: Sequence[str]
+
+    @classmethod
+    def of(cls, names: Sequence[str], *, strict: bool) -> QueueList:
+        names = list(names) if strict else sorted(names)
+        return cls(hashlib.sha256(json.dumps([names, strict]).encode()).hexdigest()[:12], names)
+
+    @property
+    def reference(self) -> str:
+        return f"*{self.id}:{len(self.names)}"
 
 
 class WorkerInfo(NamedTuple):
@@ -58,18 +85,36 @@ class WorkerInfo(NamedTuple):
 class Swept(NamedTuple):
     # When the next sweep is needed, if the broker knows of a reason.
     again_in_s: float | None
-    # Every queue that has reports, whichever worker consumes it.
+    worker_count: int
+    # Queues that have reports, whichever worker consumes them.
     reporting: list[str]
-    # By queue: the age in seconds of its oldest task, and whose that is.
+    # For each queue that this call swept: the age in seconds of its oldest task, and whose that is.
     oldest: dict[str, tuple[float, str]]
+    # All of the worker's leases, if the broker has more than the worker knows of.
+    lease_ids: list[str]
 
 
 def _seconds(wait_ms: int) -> float | None:
     return None if wait_ms < 0 else wait_ms / 1000
 
 
+def _joined(queues: Iterable[str]) -> str:
+    return " ".join(map(escape, queues))
+
+
 def lease_id(worker_id: str, number: int) -> str:
     return f"{worker_id}.{number}"
+
+
+def number_of(lease: str) -> str:
+    return lease.rpartition(".")[2]
+
+
+def _subscribe(broker: Broker, queues: QueueList) -> None:
+    stored = 0
+    while stored < len(queues.names):
+        names = queues.names[stored : stored + _QUEUES_A_CALL]
+        stored = broker.run("subscribe", queues.id, stored, *map(escape, names))
 
 
 def fetch(
@@ -77,48 +122,75 @@ def fetch(
     worker_id: str,
     number: int,
     free: int,
-    queues: Iterable[str],
+    queues: QueueList | Iterable[str],
     endings: Iterable[Ending] = (),
     *,
     strict: bool = False,
 ) -> Fetched:
-    """Ends leases, and starts up to `free` tasks under the leases numbered from `number`.
+    """Ends the worker's leases, and starts up to `free` tasks under those numbered from `number`.
 
-    If this raises, those leases may exist all the same; end them as "unstarted".
+    If this raises, those leases may exist all the same, or come to; end them as "unstarted".
     """
-    words: list[Argument] = [worker_id, number, free, int(strict), " ".join(map(escape, queues))]
-    for ending in endings:
-        words += ending
-    again_ms, has_reports, *tasks = broker.run("fetch", *words, repeatable=False)
-    return Fetched([StoredTask.parse(p) for p in tasks], _seconds(again_ms), bool(has_reports))
+    source = queues.reference if isinstance(queues, QueueList) else _joined(queues)
+    words: list[Argument] = [worker_id, number, free, int(strict), source]
+    for lease, outcome, took_us, detail in endings:
+        words += number_of(lease), outcome, took_us, detail
+    try:
+        reply = broker.run("fetch", *words, repeatable=False)
+    except exceptions.ResponseError as error:
+        if not (isinstance(queues, QueueList) and "FQ_SUBSCRIPTION" in str(error)):
+            raise
+        _subscribe(broker, queues)
+        reply = broker.run("fetch", *words, repeatable=False)
+    now_ms, again_ms, reporting, *tasks = reply
+    return Fetched(
+        parse_all(tasks), _seconds(again_ms), list(map(unescape, reporting.split())), now_ms
+    )
 
 
-def renew(broker: Broker, running_us: Sequence[tuple[str, int]]) -> list[str]:
+def renew(broker: Broker, worker_id: str, running_us: Sequence[tuple[str, int]]) -> list[str]:
     """The leases among these that are no longer held."""
     gone: list[bytes] = []
     for start in range(0, len(running_us), CALL_LEASES):
-        pairs = running_us[start : start + CALL_LEASES]
-        gone += broker.run("renew", *(word for pair in pairs for word in pair))
-    return [name.decode() for name in gone]
+        words: list[Argument] = []
+        for lease, took_us in running_us[start : start + CALL_LEASES]:
+            words += number_of(lease), took_us
+        gone += broker.run("renew", worker_id, *words)
+    return [lease_id(worker_id, int(number)) for number in gone]
 
 
 def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
     """Says whether a held task may run again after a loss. Returns whether it may still start."""
-    return bool(broker.run("park", lease, int(repeatable)))
+    worker_id, _, number = lease.rpartition(".")
+    return bool(broker.run("park", worker_id, number, int(repeatable)))
 
 
 def sweep(
-    broker: Broker, info: WorkerInfo, lasts_s: float, replaces: WorkerInfo | None = None
+    broker: Broker,
+    info: WorkerInfo,
+    lasts_s: float,
+    *,
+    held: int = 0,
+    replaces: WorkerInfo | None = None,
+    insisted: Iterable[str] = (),
+    queue_list: QueueList | None = None,
 ) -> Swept:
-    """Lists the worker for `lasts_s`, ends lapsed leases, and drops expired tasks."""
+    """Lists the worker for `lasts_s`, ends lapsed leases, and drops expired tasks.
+
+    It sweeps the worker's queues that no other has just swept, and those that are `insisted` on.
+    """
     old = replaces.pack() if replaces and replaces != info else ""
-    again_ms, reporting, oldest = broker.run(
-        "sweep", info.pack(), old, ms(lasts_s), *map(escape, info.queues)
+    again_ms, worker_count, reporting, oldest, numbers = broker.run(
+        "sweep",
+        *(info.worker_id, held, info.pack(), old, ms(lasts_s)),
+        *(_joined(info.queues), _joined(insisted), queue_list.id if queue_list else ""),
     )
     return Swept(
         _seconds(again_ms),
-        [unescape(queue) for queue in reporting],
-        {q: (age / 1000, unescape(t)) for q, (age, t) in zip(info.queues, oldest, strict=True)},
+        worker_count,
+        list(map(unescape, reporting)),
+        {unescape(queue): (age_ms / 1000, unescape(tenant)) for queue, age_ms, tenant in oldest},
+        [lease_id(info.worker_id, int(number)) for number in numbers if number.isdigit()],
     )
 
 
@@ -126,52 +198,26 @@ def sign_off(broker: Broker, info: WorkerInfo) -> None:
     broker.client.command("ZREM", broker.keys.workers, info.pack())
 
 
-def wait_for_work(broker: Broker, queues: Iterable[str], timeout_s: int) -> bytes | None:
+def wait_for_work(
+    broker: Broker, queues: QueueList | Iterable[str], timeout_s: int
+) -> bytes | None:
     """Blocks for a wake-up token. Whoever takes one must fetch, or `pass_on` the token."""
-    keys = [broker.keys.queue(queue, "wake") for queue in queues]
+    if isinstance(queues, QueueList):
+        keys = [broker.keys.subscription_wake(queues.id)]
+    else:
+        keys = [broker.keys.queue(queue, "wake") for queue in queues]
     reply = broker.client.wait("BZPOPMIN", *keys, timeout_s)
     return reply[0] if reply else None
 
 
 def pass_on(broker: Broker, token: bytes) -> None:
-    broker.run("despite_full", "ZADD", token, 0, "work")
+    broker.run("command", "ZADD", token, 0, "work")
 
 
-def recheck_held(broker: Broker, queue: str) -> None:
-    """Has the broker look again at tenants that a limit holds, since the policy may be new."""
-    cursor = b"0"
-    while (cursor := broker.run("recheck", escape(queue), cursor)) != b"0":
-        pass
-
-
-def take_reports(
-    broker: Broker, queue: str, lease: str, finished: str = "", *, more: bool = True
-) -> list[tuple[str, bytes]]:
-    """Ends the `finished` lease on reports, and takes more of them under a new one.
-
-    Returns each report's kind, and its stored task or its run's id.
-    """
-    reports = broker.run("take_reports", escape(queue), lease, finished, int(more))
-    return [(kind.decode(), rest) for kind, rest in (text.split(b" ", 1) for text in reports)]
-
-
-def renew_reports(broker: Broker, queue: str, lease: str, left: int) -> bool:
-    """Keeps the lease on its last `left` reports. Returns False if another worker has them now."""
-    return bool(broker.run("renew_reports", escape(queue), lease, left))
-
-
-def next_report(broker: Broker, queue: str) -> tuple[str, bytes] | None:
-    """The first report that waits, or else the first under a lease that has lapsed."""
-    key = broker.keys.queue(queue, "reports")
-    now_ms, text, oldest = broker.read(
-        ("LINDEX", key, 0), ("ZRANGE", f"{key}:claims", 0, 0, "WITHSCORES")
-    )
-    if not text and oldest and float(oldest[1]) <= now_ms:
-        text = broker.read(("LINDEX", f"{key}:{oldest[0].decode()}", 0))[1]
-    if not text:
-        return None
-    kind, _, rest = text.partition(b" ")
-    return kind.decode(), rest
+def recheck(broker: Broker, queues: Sequence[str], reason: str = "") -> None:
+    """Has the next sweeps judge the queues' tenants again, since the policy may be new."""
+    for start in range(0, len(queues), _QUEUES_A_CALL):
+        broker.run("recheck_queues", reason, *map(escape, queues[start : start + _QUEUES_A_CALL]))
 
 
 def eviction_policy(broker: Broker) -> str | None:

@@ -35,28 +35,38 @@ def resource_set(resource: str | None, rate_limited_task: str | None = None) -> 
 
 
 class Keys:
+    """`call/keys.lua` has them all."""
+
     def __init__(self, global_prefix: str = "") -> None:
         self.global_prefix = global_prefix
-        self._prefix = prefix = f"{global_prefix}{{fq}}:"
-        self.meta = f"{prefix}meta"
-        self.queues = f"{prefix}queues"
-        self.workers = f"{prefix}workers"
-        self.overrides = f"{prefix}overrides"
-        self.paused = f"{prefix}paused"
-        self.dead = f"{prefix}dead"
-        self.dead_times = f"{prefix}dead-times"
+        self.shared = shared = f"{global_prefix}{{fq}}:"
+        self._own = own = f"{shared}2:"
+        self.meta = f"{shared}meta"
+        self.workers = f"{shared}workers"
+        self.overrides = f"{shared}overrides"
+        self.paused = f"{shared}paused"
+        self.dead = f"{shared}dead"
+        self.dead_times = f"{shared}dead-times"
+        self.queues = f"{own}queues"
+        self.rules_by_policy = f"{own}rules-by-policy"
 
-    def rules(self, *parts: str) -> str:
-        return ":".join((f"{self._prefix}rules", *parts))
+    def rules(self, digest: str) -> str:
+        return f"{self._own}rules:{digest}"
 
     def queue(self, name: str, *parts: str) -> str:
-        return ":".join((f"{self._prefix}q", escape(name), *parts))
+        return ":".join((f"{self._own}q", escape(name), *parts))
+
+    def subscription_wake(self, subscription_id: str) -> str:
+        return f"{self._own}sub:{subscription_id}:wake"
 
     def resource(self, name: str, *parts: str) -> str:
-        return ":".join((f"{self._prefix}r", escape(name), *parts))
+        return ":".join((f"{self._own}r", escape(name), *parts))
 
-    def batch(self, batch_id: str, *parts: str) -> str:
-        return ":".join((f"{self._prefix}batch", escape_once(batch_id), *parts))
+    def run(self, run_id: str, *parts: str) -> str:
+        return ":".join((f"{self.shared}batch", escape_once(run_id), *parts))
 
     def inbox(self, process: str) -> str:
-        return f"{self._prefix}inbox:{process}"
+        return f"{self.shared}inbox:{process}"
+
+    def trace(self, born: str) -> str:
+        return f"{self.shared}trace:{born}"

@@ -7,9 +7,11 @@ from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from fairqueue._broker import records
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import unescape
 from fairqueue._broker.rules import layer_from_json, tenant_rules
+from fairqueue._broker.upgrade import figures as old_figures
 from fairqueue._policy.background import compute
 from fairqueue._policy.model import Policy, TenantPolicy
 
@@ -37,19 +39,25 @@ def store_ahead(broker: Broker, policy: Policy) -> None:
 
 def _fingerprints_in_use(broker: Broker) -> Iterator[str]:
     """Those of the workers, the last heard from first, and then those of each queue's producer."""
-    keys = broker.keys
-    _, workers, queues = broker.read(("ZREVRANGE", keys.workers, 0, -1), ("SMEMBERS", keys.queues))
+    _, workers = broker.read(("ZREVRANGE", broker.keys.workers, 0, -1))
     yield from (json.loads(worker)["policy"] for worker in workers)
-    states = [json.loads(broker.read(("GET", keys.queue(unescape(q))))[1] or "{}") for q in queues]
-    states.sort(key=lambda state: -state.get("produced_at", 0))
-    yield from (state["producer_policy"] for state in states if "producer_policy" in state)
+    queues = [records.read_queue(broker, name) for name in records.queue_names(broker)]
+    queues.sort(key=lambda queue: -queue["produced_at"])
+    yield from (queue["producer_policy"] for queue in queues if queue["producer_policy"])
+
+
+def _rules_key(broker: Broker, fingerprint: str) -> str | None:
+    _, digest = broker.read(("HGET", broker.keys.rules_by_policy, fingerprint))
+    if digest:
+        return broker.keys.rules(digest.decode())
+    return old_figures.rules_key(broker, fingerprint)
 
 
 def running_policy(broker: Broker) -> Policy | None:
     """The policy that the fleet uses, rebuilt from its stored rules, if Redis has them."""
     for fingerprint in _fingerprints_in_use(broker):
-        _, digest = broker.read(("GET", broker.keys.rules("of", fingerprint)))
-        fields = dict(_scan(broker, broker.keys.rules(digest.decode()))) if digest else {}
+        key = _rules_key(broker, fingerprint)
+        fields = dict(_scan(broker, key)) if key else {}
         if b"source" not in fields:
             continue
         try:

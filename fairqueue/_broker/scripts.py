@@ -1,4 +1,7 @@
-"""Assembles each script from its file and the includes that it names."""
+"""Joins the Lua modules into one Functions library, or into one script for `EVALSHA`.
+
+Each file goes in as it is, as the body of a function that `require` calls once.
+"""
 
 from __future__ import annotations
 
@@ -6,15 +9,42 @@ import hashlib
 import re
 from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-_LUA = Path(__file__).parent / "lua"
-_INCLUDE = re.compile(r"^--@include (\w+)$", re.MULTILINE)
-_DEFINITION = re.compile(r"^local (?=function (\w+)|([\w, ]+) = )", re.MULTILINE)
-_WORD = re.compile(r"--.*|(\w+)")
-# Each call makes every closure anew, and Lua searches a list for each local that one captures.
-# What follows these includes goes in a function, which captures their names once for all.
-_USED_EVERYWHERE = ("base", "rules")
+_HERE = Path(__file__).parent
+_REQUIRE = re.compile(r"\brequire\('([\w.]+)'\)")
+
+# How a script meets a full Redis: it writes nothing; it is refused; or it goes ahead, because it
+# drains work or carries started work on.
+Access = Literal["reads", "adds", "drains"]
+_FLAGS: dict[Access, str] = {"reads": "'no-writes'", "adds": "", "drains": "'allow-oom'"}
+_READ = ("read", "describe", "inspect", "next_report", "is_accepted", "check_fit", "has_rules")
+_ADD = ("enqueue", "reserve", "upload", "limit")
+ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}
+NEED_NO_RULES = frozenset(
+    ("read", "describe", "inspect", "next_report", "is_accepted", "store_rules", "add_figures")
+)
+
+# A library cannot use `string` or `redis.call` while it loads, so modules load on first use.
+_LOADER = """\
+local sources, loaded = {}, {}
+local function require(name)
+  local module = loaded[name]
+  if not module then
+    module = sources[name]()
+    loaded[name] = module
+  end
+  return module
+end
+local function find_script(name)
+  return require('scripts.' .. name)
+end
+local function run(keys, args)
+  return require('call.main').run(find_script, keys[1], args)
+end
+"""
+# A full Redis refuses a plain script whose first write may grow memory, and none after that.
+_HARMLESS_WRITE = "redis.call('DEL', KEYS[1] .. ':nothing')\n"
 
 
 class Script(NamedTuple):
@@ -22,51 +52,56 @@ class Script(NamedTuple):
     sha: bytes
 
 
-def _collect(path: Path, parts: dict[Path, str]) -> None:
-    if path not in parts:
-        text = path.read_text(encoding="utf-8")
-        for name in _INCLUDE.findall(text):
-            _collect(_LUA / "include" / f"{name}.lua", parts)
-        parts[path] = text
-
-
-def script_parts(name: str) -> dict[Path, str]:
-    """The text of each file of the script, with every include before what names it."""
-    parts: dict[Path, str] = {}
-    _collect(_LUA / f"{name}.lua", parts)
-    return parts
-
-
-def _in_a_block(text: str, wanted: set[str]) -> str:
-    """The include, with only the names that later files use left in sight.
-
-    Lua allows 200 local names at once, and the fetch has more than that in all.
-    """
-    shared: list[str] = []
-
-    def share(match: re.Match[str]) -> str:
-        names = (match[1] or match[2]).split(", ")
-        if wanted.isdisjoint(names):
-            return match[0]
-        shared.extend(names)
-        return ""
-
-    body = _DEFINITION.sub(share, text)
-    return f"local {', '.join(shared)} do {body}end" if shared else f"do {body}end"
+class Library(NamedTuple):
+    source: bytes
+    functions: dict[Access, bytes]
 
 
 @cache
-def script(name: str) -> Script:
-    *includes, (_, rest) = script_parts(name).items()
-    wanted = set(_WORD.findall(rest))
-    for path, text in reversed(includes):
-        if path.stem in _USED_EVERYWHERE:
-            rest = f"return (function() {rest} end)()"
-        rest = f"{_in_a_block(text, wanted)}\n{rest}"
-        wanted.update(_WORD.findall(text))
-    source = rest.encode()
-    return Script(source, hashlib.sha1(source, usedforsecurity=False).hexdigest().encode())
+def _modules() -> dict[str, str]:
+    """By the name that `require` takes: the file's folder and stem."""
+    paths = sorted(_HERE.rglob("*.lua"))
+    return {f"{path.parent.name}.{path.stem}": path.read_text(encoding="utf-8") for path in paths}
 
 
-def script_names() -> list[str]:
-    return sorted(path.stem for path in _LUA.glob("*.lua"))
+def needed_by(*names: str) -> list[str]:
+    """These modules, and all that they require."""
+    found = list(names)
+    for name in found:
+        found += sorted(set(_REQUIRE.findall(_modules()[name])).difference(found))
+    return found
+
+
+def _joined(names: list[str]) -> str:
+    modules = (f"sources['{name}'] = function()\n{_modules()[name]}end\n" for name in names)
+    return _LOADER + "".join(modules)
+
+
+def _sha(text: str) -> str:
+    return hashlib.sha1(text.encode(), usedforsecurity=False).hexdigest()
+
+
+@cache
+def script(name: str, access: Access) -> Script:
+    first = _HARMLESS_WRITE if access == "drains" else ""
+    source = f"{_joined(needed_by('call.main', f'scripts.{name}'))}{first}return run(KEYS, ARGV)\n"
+    return Script(source.encode(), _sha(source).encode())
+
+
+@cache
+def library() -> Library:
+    """It is named by its digest, so that two releases can share a server."""
+    body = _joined(list(_modules()))
+    name = f"fairqueue_{_sha(body)[:12]}"
+    functions = {access: f"{name}_{access}" for access in _FLAGS}
+    registrations = "".join(
+        f"redis.register_function{{function_name='{functions[access]}', callback=run, "
+        f"flags={{{flags}}}}}\n"
+        for access, flags in _FLAGS.items()
+    )
+    source = f"#!lua name={name}\n{body}{registrations}"
+    return Library(source.encode(), {access: text.encode() for access, text in functions.items()})
+
+
+def module_names() -> list[str]:
+    return list(_modules())

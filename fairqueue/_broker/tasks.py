@@ -1,13 +1,19 @@
-"""A task on its way into the broker, and on its way out. `entries.lua` has the stored form."""
+"""A task on its way into the broker, and on its way out. `records/task.lua` has the stored form."""
 
 from __future__ import annotations
 
+import struct
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
 from fairqueue._broker.names import escape, escape_once, unescape
 
 NO_ITEM = "-"
+_REQUEST_NUMBERS, _TAIL_NUMBERS = struct.Struct("<dddB"), struct.Struct("<dHI")
+_HEAD_NUMBERS = struct.Struct("<BBHddd")
+# A larger payload is stored apart from the task's record, except for the part that is kept.
+_MOST_INLINE, _MOST_KEPT = 1024, 8192
+_REDELIVERED = 2
 
 
 def _earlier(one_ms: int, other_ms: int) -> int:
@@ -25,6 +31,15 @@ class Item(TypedDict):
     timeout: float | None
 
 
+class PackedTask(NamedTuple):
+    """The first two are the scripts' arguments for one task."""
+
+    request: bytes
+    overflow: bytes
+    # What it adds to its queue's bytes.
+    size: int
+
+
 @dataclass(slots=True)
 class NewTask:
     """A task from its call to the store. Routing and serializing fill in `queue` and `payload`."""
@@ -34,6 +49,8 @@ class NewTask:
     task_id: str
     name: str
     payload: bytes = b""
+    # How much of the payload a report of it needs once it is revoked, or 0 for all.
+    kept: int = 0
     # One digit. The lowest runs first.
     priority: int = 0
     # As `names.resource_set` joins them.
@@ -52,20 +69,25 @@ class NewTask:
     is_started: bool = False
     # Its tenant was given to a whole canvas, and so holds for every later step.
     is_pinned: bool = False
+    # A report of it, once it is revoked, must read its body: for a chord or later steps there.
+    needs_body: bool = True
     item: Item | None = None
 
     @property
     def earliest_deadline_ms(self) -> int:
         return _earlier(self.deadline_ms, self.inherited_ms)
 
-    def pack(self) -> bytes:
-        head = (
-            f"{escape(self.queue)} {escape(self.tenant)} {self.priority}{self.resources} "
-            f"{self.eta_ms} {_earlier(self.deadline_ms, self.expires_ms)} {self.inherited_ms} "
-            f"{self.cost:.14g} {self.item['place'] if self.item else NO_ITEM} "
-            f"{escape_once(self.task_id)} {escape(self.name)} "
-        )
-        return head.encode() + self.payload
+    def pack(self) -> PackedTask:
+        payload, kept = self.payload, self.kept if self.kept <= _MOST_KEPT else 0
+        inline = len(payload) if len(payload) <= _MOST_INLINE else kept
+        item = self.item["place"] if self.item else ""
+        names = f"{escape(self.queue)}\0{escape(self.tenant)}\0{item}\0{escape(self.name)}\0\0"
+        tail = _TAIL_NUMBERS.pack(self.cost, kept, len(payload) - inline) + names.encode()
+        deadline_ms = _earlier(self.deadline_ms, self.expires_ms)
+        front = _REQUEST_NUMBERS.pack(self.eta_ms, deadline_ms, self.inherited_ms, self.importance)
+        place = f"{escape_once(self.task_id)}\0{self.priority}{self.resources}\0".encode()
+        request = b"".join((front, place, tail, payload[:inline]))
+        return PackedTask(request, payload[inline:], len(tail) + len(payload))
 
 
 class StoredTask(NamedTuple):
@@ -83,11 +105,40 @@ class StoredTask(NamedTuple):
     name: str
     payload: bytes
     redelivered: bool = False
+    # The number of its arrival in its queue.
+    seq: int = 0
 
     @classmethod
-    def parse(cls, stored: bytes) -> StoredTask:
+    def parse(cls, ref: bytes, record: bytes, overflow: bytes) -> StoredTask:
+        _, flags, tries, due_ms, seq, deadline_ms = _HEAD_NUMBERS.unpack_from(record)
+        tail_at = record.index(0, _HEAD_NUMBERS.size) + 1
+        lane = record[_HEAD_NUMBERS.size : tail_at - 1].decode()
+        cost = _TAIL_NUMBERS.unpack_from(record, tail_at)[0]
+        queue, tenant, item, name, _, inline = record[tail_at + _TAIL_NUMBERS.size :].split(
+            b"\0", 5
+        )
+        return cls(
+            unescape(queue),
+            unescape(tenant),
+            int(lane[0]),
+            lane[1:].removeprefix("!"),
+            int(due_ms),
+            int(deadline_ms),
+            cost,
+            tries,
+            item.decode() or NO_ITEM,
+            unescape(ref.partition(b"#")[0]),
+            unescape(name),
+            inline + overflow,
+            flags >= _REDELIVERED,
+            int(seq),
+        )
+
+    @classmethod
+    def parse_text(cls, text: bytes) -> StoredTask:
+        """From the form of `records/task_text.lua`."""
         queue, tenant, lane, due, _, deadline, cost, tries, flags, item, task_id, name, payload = (
-            stored.split(b" ", 12)
+            text.split(b" ", 12)
         )
         return cls(
             unescape(queue),
@@ -102,5 +153,10 @@ class StoredTask(NamedTuple):
             unescape(task_id),
             unescape(name),
             payload,
-            int(flags) >= 2,
+            int(flags) >= _REDELIVERED,
         )
+
+
+def parse_all(words: list[bytes]) -> list[StoredTask]:
+    """From a reply that has a ref, a record and an overflow for each task."""
+    return [StoredTask.parse(*words[at : at + 3]) for at in range(0, len(words), 3)]

@@ -10,9 +10,9 @@ from celery.app.trace import build_tracer
 from celery.result import denied_join_result
 
 from fairqueue._app import FairQueue
-from fairqueue._broker import leasing, runs
+from fairqueue._broker import admin, leasing, runs
+from fairqueue._broker.figures import Figures
 from fairqueue._broker.leasing import Ending, Outcome, WorkerInfo
-from fairqueue._broker.names import unescape
 from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage
@@ -53,7 +53,8 @@ def _outcome(task: Any, error: BaseException | None) -> tuple[Outcome, int | str
 class Worker:
     def __init__(self, fq: FairQueue) -> None:
         self._fq, self._app, self._broker = fq, fq._app, fq._broker
-        self._leases = 0
+        self._leases, self._figures = 0, Figures()
+        self._policy = self._broker.policy()
         # While a task runs: when it started, and its `item` if it is part of a fan-out.
         self._running: tuple[float, dict[str, Any]] | None = None
         # If `run_next` found nothing: how long until a task could start, if that is known.
@@ -64,9 +65,12 @@ class Worker:
             raise RuntimeError("a task cannot run the fake broker's other tasks")
         broker, fq = self._broker, self._fq
         _hooks.setdefault(fq, AfterTask(fq._connections, fq._catalogue)).prepare()
+        is_behind = False
         while True:
-            used = broker.client.command("SMEMBERS", broker.keys.queues)
-            queues = sorted({*fq._task_queues(), *map(unescape, used)})
+            queues = sorted({*fq._task_queues(), *admin.queue_names(broker)})
+            if broker.policy() is not self._policy:
+                self._policy = broker.policy()
+                leasing.recheck(broker, queues)
             while fq._adoption.take_in(queues):
                 pass
             first = self._leases % len(queues)
@@ -74,9 +78,11 @@ class Worker:
             fetched = leasing.fetch(broker, _NAME, self._leases, 1, queues[first:] + queues[:first])
             if fetched.tasks:
                 self._leases += 1
+                self._figures.note_start(fetched.tasks[0], fetched.now_ms)
                 return self._run(lease_id, fetched.tasks[0], queues)
             info = WorkerInfo(_NAME, _NAME, 1, queues, broker.policy()._fingerprint)
-            swept = leasing.sweep(broker, info, 1)
+            swept = leasing.sweep(broker, info, 1, insisted=() if is_behind else queues)
+            is_behind = swept.again_in_s == 0
             leasing.sign_off(broker, info)
             if not (self._report(swept.reporting) or 0 in (fetched.again_in_s, swept.again_in_s)):
                 self.again_in_s = fetched.again_in_s
@@ -104,6 +110,9 @@ class Worker:
             took_us = max(_LEAST_RUN_US, round((self._broker.now() - began_at) * 1e6))
             ending = Ending(lease_id, outcome[0], took_us, outcome[1])
             leasing.fetch(self._broker, _NAME, self._leases, 0, queues, [ending])
+            self._figures.note_busy(stored, took_us)
+            self._figures.note_end(stored, outcome[0], took_us)
+            self._figures.send(self._broker)
         self._report(queues)
         where = stored.name, stored.task_id, stored.tenant, stored.queue
         return TaskRun(*where, tuple(request.args or ()), request.kwargs or {}, state, result)

@@ -1,4 +1,4 @@
-"""Writes a trace of a live system. It only subscribes to what `recording.lua` publishes."""
+"""Writes a trace of a live system. It only subscribes to what `life/trace.lua` publishes."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class Recorder:
         born = self._wait_for("born").decode()
         self._connection = self._broker.client.new_connection()
         try:
-            channel = f"{self._broker.keys.meta.removesuffix('meta')}trace:{born}"
+            channel = self._broker.keys.trace(born)
             self._connection.send_command("SUBSCRIBE", channel)
             self._connection.read_response(push_request=True)
             self._wait_for("trace")

@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import redis
 
-from fairqueue._broker import leasing
+from fairqueue._broker import leasing, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
 from fairqueue._broker.local import LocalServer
 from fairqueue._broker.publishing import Batch
-from fairqueue._broker.tasks import NewTask, StoredTask
+from fairqueue._broker.tasks import NewTask
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import Policy, QueuePolicy, TenantPolicy
 from fairqueue._policy.units import MAX_DURATION_S
@@ -106,8 +106,8 @@ class _Replay:
         if beat_us == self._beat_us:
             return
         self._beat_us, now_us, self._now_us = beat_us, self._now_us, beat_us
-        charges = []
         for worker in self._workers:
+            charges = []
             # Time used while nobody waits leaves no debt. Charged late, it would, so it never lags.
             is_contended = all(self._waiting_in[queue] for queue in worker.queues)
             for task in worker.running:
@@ -116,10 +116,11 @@ class _Replay:
                 if run_us - self._charged_us.get(task.lease_id, 0) > max(0, lag_us):
                     self._charged_us[task.lease_id] = run_us
                     charges.append((task.lease_id, run_us))
-        leasing.renew(self._broker, charges)
+            leasing.renew(self._broker, worker.info.worker_id, charges)
         for worker in self._workers:
+            insisted = worker.info.queues
             while self._can_expire and worker.waiting:
-                swept = leasing.sweep(self._broker, worker.info, 1)
+                swept, insisted = leasing.sweep(self._broker, worker.info, 1, insisted=insisted), ()
                 self._note_expired(swept.reporting)
                 if swept.again_in_s != 0:
                     break
@@ -137,7 +138,7 @@ class _Replay:
         if task.deadline_us is not None:
             new_task.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
         batch = Batch()
-        batch.add(self._broker, [new_task])
+        batch.add([new_task])
         if verdict := batch.commit(self._broker, count_refusal=False):
             self.fates[index] = Fate(verdict.reason, self._now_us)
             return
@@ -170,8 +171,7 @@ class _Replay:
             self.fates[index] = Fate("ran", now_us)
             worker.leases_named += 1
             self._count_waiting(index, -1)
-        if fetched.has_reports:
-            self._note_expired(list(worker.queues))
+        self._note_expired(fetched.reporting)
         worker.again_us = math.inf
         if worker.waiting and len(running) < worker.info.slots:
             if len(fetched.tasks) == free:
@@ -183,10 +183,10 @@ class _Replay:
         for queue in queues:
             # Each call names the page that it takes, and confirms the page before.
             settled, page = "", "a"
-            while reports := leasing.take_reports(self._broker, queue, page, settled):
+            while taken := reports.take(self._broker, queue, page, settled):
                 settled, page = page, settled or "b"
-                for _, text in reports:
-                    index = int(StoredTask.parse(text).task_id)
+                for report in taken:
+                    index = int(report.name)
                     self.fates[index] = Fate("expired", self._expired_at_us(index))
                     self._count_waiting(index, -1)
 

@@ -102,7 +102,7 @@ class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
                 raise
         prefix = self.broker.keys.global_prefix
         replies = [
-            (verb, self.broker.run("despite_full", verb, prefix + key, *rest))
+            (verb, self.broker.run("command", verb, prefix + key, *rest))
             for verb, key, *rest in commands
         ]
         return sum(reply for verb, reply in replies if verb == "LLEN")

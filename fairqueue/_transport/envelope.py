@@ -1,7 +1,11 @@
 """A Celery message as it is stored: one line of JSON, and then the body's own bytes.
 
-The line is [content type, headers, properties, names of absent headers], each without what is
-usual. The usual values are part of the stored format, and must never change.
+The line is [content type, headers, properties, names of absent headers, argsrepr, kwargsrepr], each
+without what is usual, and the last three may be left out. The content type is 0 for JSON, and 1 for
+JSON whose usual ending has been cut off. The usual values are part of the stored format, and must
+never change.
+
+A revoked task may keep only the line up to the reprs.
 """
 
 from __future__ import annotations
@@ -27,6 +31,10 @@ Message = dict[str, Any]
 METADATA = "fairqueue"
 
 _JSON = ["application/json", "utf-8"]
+_USUAL_ENDING = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
+_NO_ARGUMENTS = b"[[], {}"
+_REPRS = ("argsrepr", "kwargsrepr")
+_CHORD_UNLOCK = "celery.chord_unlock"
 _USUAL_HEADERS: dict[str, Any] = {
     "lang": "py",
     "shadow": None,
@@ -83,6 +91,13 @@ def read_times(task: NewTask, fields: Mapping[str, Any], now_s: float) -> None:
     task.expires_ms = _on_clock(fields.get("expires"), now_s)
 
 
+def read_canvas(task: NewTask, body: Any) -> None:
+    """Learns from the body, before it is serialized, whether a revoke may drop that."""
+    if isinstance(body, list | tuple) and task.name != _CHORD_UNLOCK:
+        linked = body[2] or {}
+        task.needs_body = bool(linked.get("chain") or linked.get("chord"))
+
+
 def _worker_metadata(task: NewTask) -> dict[str, Any]:
     """What a worker must know that the broker's record of the task does not say."""
     metadata: dict[str, Any] = {"pinned": True} if task.is_pinned else {}
@@ -99,18 +114,27 @@ def stock_metadata(task: NewTask) -> dict[str, Any]:
     return _worker_metadata(task) | own
 
 
-def pack(message: Message, task: NewTask) -> bytes:
+def pack(message: Message, task: NewTask) -> None:
+    """Gives the task its payload."""
     headers, usual = message["headers"], _usual_headers(task.task_id, task.name)
-    kind = [message["content-type"], message["content-encoding"]]
     properties = _without(message["properties"], _usual_properties(task.task_id, task.queue))
     properties.pop(METADATA, None)
     if metadata := _worker_metadata(task):
         properties[METADATA] = metadata
-    line = [0 if kind == _JSON else kind, _without(headers, usual), properties]
-    if absent := usual.keys() - headers.keys():
-        line.append(sorted(absent))
-    body = message["body"]
-    return b"%b\n%b" % (_encode(line).encode(), body.encode() if isinstance(body, str) else body)
+    kind: int | list[str] = [message["content-type"], message["content-encoding"]]
+    body = message["body"].encode() if isinstance(message["body"], str) else message["body"]
+    if kind == _JSON:
+        kind, body = int(body.endswith(_USUAL_ENDING)), body.removesuffix(_USUAL_ENDING)
+    own = _without(headers, usual)
+    reprs = [own.pop(key) if isinstance(own.get(key), str) else None for key in _REPRS]
+    ending = f",{_quote(reprs[0])},{_quote(reprs[1])}".removesuffix(",0")
+    front = _encode([kind, own, properties, sorted(usual.keys() - headers.keys())])[:-1].encode()
+    task.payload = b"%b%b]\n%b" % (front, ending.encode(), body)
+    task.kept = 0 if task.needs_body else len(front)
+
+
+def _quote(text: str | None) -> str:
+    return "0" if text is None else json.encoder.encode_basestring_ascii(text)
 
 
 def pack_unreadable(raw: bytes) -> bytes:
@@ -120,15 +144,21 @@ def pack_unreadable(raw: bytes) -> bytes:
 
 def unpack(stored: StoredTask) -> Message:
     """The message, with its metadata. Raises ValueError or TypeError if there is none."""
-    line, _, body = stored.payload.partition(b"\n")
+    line, has_body, body = stored.payload.partition(b"\n")
     loads = kombu_json.loads if b'"__type__"' in line else json.loads
-    kind, own_headers, own_properties, *absent = loads(line.decode())
+    kind, own_headers, own_properties, *rest = loads(line.decode() + ("" if has_body else "]"))
     headers = _usual_headers(stored.task_id, stored.name)
     # Fresh copies, since a task may change what it is given.
     headers["timelimit"], headers["stamps"] = [None, None], {}
     headers.update(own_headers)
-    for key in absent[0] if absent else ():
+    for key in rest[0] if rest else ():
         del headers[key]
+    headers.update((key, text) for key, text in zip(_REPRS, rest[1:], strict=False) if text != 0)
+    if not has_body:
+        kind, body = 1, _NO_ARGUMENTS
+        headers.pop("compression", None)
+    if kind == 1:
+        kind, body = 0, body + _USUAL_ENDING
     properties = _usual_properties(stored.task_id, stored.queue) | own_properties
     metadata = properties.setdefault(METADATA, {})
     metadata.update(tenant=stored.tenant, cost=stored.cost)

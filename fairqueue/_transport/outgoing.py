@@ -66,12 +66,12 @@ class OutgoingTask:
             envelope.read_times(task, self.times, broker.now())
             copies = [task, *(replace(task, queue=queue) for queue in queues[1:])]
             for copy in copies:
-                copy.payload = envelope.pack(message, copy)
+                envelope.pack(message, copy)
             if self.withheld:
-                self.withheld.batch.add(broker, copies)
+                self.withheld.batch.add(copies)
                 return
             self._batch = Batch(started=task.is_started)
-            self._batch.add(broker, copies)
+            self._batch.add(copies)
         # After a lost reply the task may have been accepted, which only Redis knows.
         may_recall = not (task.is_started or self._batch.awaits_reply)
         verdict = self._refusals.recall(task.queue, task.tenant, task.cost) if may_recall else None

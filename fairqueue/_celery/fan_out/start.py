@@ -15,7 +15,7 @@ from kombu.utils.uuid import uuid
 
 from fairqueue._broker import runs
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.publishing import RunOptions
+from fairqueue._broker.groups import RunOptions
 from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.run import EMPTY_RUN, FinishedRun, Item, Run, describe, report_on
 from fairqueue._celery.publishing.call import prepare_linked

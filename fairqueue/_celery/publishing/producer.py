@@ -6,7 +6,7 @@ from typing import Any
 
 from fairqueue._celery.publishing.call import warn_of_late_keywords
 from fairqueue._transport.connections import Connections, outwaiting_scripts
-from fairqueue._transport.envelope import METADATA
+from fairqueue._transport.envelope import METADATA, read_canvas
 from fairqueue._transport.outgoing import OutgoingTask
 
 
@@ -54,6 +54,7 @@ class TaskProducer:
         self.unsent = body, options
         warn_of_late_keywords(self._outgoing.task.name, options)
         self._outgoing.times = body if isinstance(body, dict) else options["headers"]
+        read_canvas(self._outgoing.task, body)
         options[METADATA] = self._outgoing
         options["declare"] = self._to_declare(options["exchange"], options["declare"] or ())
         outwaiting_scripts(self.connection, lambda: self._producer.publish(body, **options))

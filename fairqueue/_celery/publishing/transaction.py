@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
-from fairqueue._broker.publishing import Batch, RunOptions
+from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.publishing import Batch
 from fairqueue._broker.refusals import Verdict
 from fairqueue._celery.publishing import results
 from fairqueue._celery.publishing.call import Call

@@ -80,7 +80,9 @@ class Adoption:
         with contextlib.suppress(Exception):
             self._describe(task, message, options, has_parent=bool(fields.get("parent_id")))
         envelope.read_times(task, fields, self._broker.now())
-        task.payload = envelope.pack(message, task)
+        with contextlib.suppress(Exception):  # Whoever fetches it says what is wrong with it.
+            envelope.read_canvas(task, self._body_of(message))
+        envelope.pack(message, task)
         return task
 
     def _describe(

@@ -22,6 +22,8 @@ from fairqueue._hooks.worker import drop_local_rate_limit
 logger = logging.getLogger("fairqueue")
 # The most time between sweeps, for a worker that has tasks and for one that has none.
 _BUSY_S, _IDLE_S = 1.0, 7.5
+# In a larger fleet each worker calls less often, so that together they call about this often.
+_FLEET_BEATS_A_SECOND = 50
 # How often it looks for a change to its policy, its queues or its slots.
 _CHANGES_S = 0.25
 
@@ -46,7 +48,7 @@ def learn_task_facts(broker: Broker, consumer: Any) -> None:
 
 
 class Heartbeat:
-    """All of it belongs to the heartbeat's thread. The consumer's reads `info` at shutdown."""
+    """All of it belongs to the heartbeat's thread. Others only read the public fields."""
 
     def __init__(
         self,
@@ -60,20 +62,25 @@ class Heartbeat:
     ) -> None:
         # What the broker was last told of this worker.
         self.info: WorkerInfo | None = None
+        # How long a worker with tasks leaves between beats. The intake's thread reads it.
+        self.pace_s = _BUSY_S
         self._consumer, self._broker, self._subscription = consumer, broker, subscription
         self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
         self._renewed_at = self._swept_at = self._sweep_by = -math.inf
+        # The last sweep left work for the next.
+        self._is_behind = False
         # The queues that have been logged as late.
         self._late: set[str] = set()
 
     def step(self) -> float:
         leases, now = self._leases, time.monotonic()
         quarter_s = self._broker.policy().lease / 4
-        busy_s = min(_BUSY_S, quarter_s)
+        busy_s = min(self.pace_s, quarter_s)
         if now - self._renewed_at >= busy_s:
             leases.send_endings(older_than_s=busy_s / 2)
             self._renew()
             self._renewed_at = now
+            leases.figures.send(self._broker)
         every_s = busy_s if leases or self._late else min(_IDLE_S, quarter_s)
         info = WorkerInfo(
             leases.worker_id,
@@ -90,7 +97,9 @@ class Heartbeat:
     def _renew(self) -> None:
         leases = {lease.id: lease for lease in self._leases.snapshot()}
         running = [(name, lease.running_us()) for name, lease in leases.items()]
-        for name in leasing.renew(self._broker, running):
+        for name, running_us in running:
+            self._leases.count_run(leases[name], running_us)
+        for name in leasing.renew(self._broker, self._leases.worker_id, running):
             if not leases[name].ending and self._leases.forget(leases[name]):
                 stored = leases[name].stored
                 logger.warning(
@@ -102,18 +111,33 @@ class Heartbeat:
 
     def _sweep(self, info: WorkerInfo, lasts_s: float) -> None:
         learn_task_facts(self._broker, self._consumer)
-        swept = leasing.sweep(self._broker, info, lasts_s, self.info)
-        self._swept_at = time.monotonic()
+        is_changed, stock = info != self.info, self._leases.take_stock()
+        if is_changed:
+            leasing.recheck(self._broker, info.queues)
+        # Another worker may sweep a late queue each time, and this one must see it recover.
+        watched = set() if self._is_behind else self._late.intersection(info.queues)
+        swept = leasing.sweep(
+            self._broker,
+            info,
+            lasts_s,
+            held=len(stock.ids),
+            replaces=self.info,
+            insisted=watched,
+            queue_list=self._subscription.queue_list(list(info.queues)),
+        )
+        self._swept_at, self._is_behind = time.monotonic(), swept.again_in_s == 0
         self._sweep_by = self._swept_at + (
             math.inf if swept.again_in_s is None else swept.again_in_s
         )
-        if info != self.info:
-            for queue in info.queues:
-                leasing.recheck_held(self._broker, queue)
+        self.pace_s = min(_IDLE_S, max(_BUSY_S, swept.worker_count / _FLEET_BEATS_A_SECOND))
+        self._leases.give_back_unknown(swept.lease_ids, stock)
+        if is_changed:
             self._alarm.ring()
         self.info = info
         self._after_sweep(swept.reporting)
-        for queue, (age_s, tenant) in swept.oldest.items():
+        # A queue that could not be swept though it was insisted on has nothing in it.
+        idle = dict.fromkeys(() if self._is_behind else watched, (0.0, ""))
+        for queue, (age_s, tenant) in (idle | swept.oldest).items():
             self._log_lateness(queue, age_s, tenant)
 
     def _log_lateness(self, queue: str, age_s: float, tenant: str) -> None:

@@ -5,17 +5,26 @@ from __future__ import annotations
 import contextlib
 import math
 import secrets
-import threading
 import time
 from collections import deque
+from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
 from redis import RedisError
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched
+from fairqueue._broker.figures import Figures
+from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched, QueueList
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.lease import Lease
+
+
+class Stock(NamedTuple):
+    """At one moment: of the leases numbered below `number`, the worker held those in `ids`."""
+
+    number: int
+    ids: frozenset[str]
 
 
 class HeldLeases:
@@ -28,19 +37,23 @@ class HeldLeases:
     its signal handlers too: each change is one atomic operation, and loops run over copies.
     """
 
-    def __init__(self, broker: Broker, alarm: Alarm, reports_due: threading.Event) -> None:
+    def __init__(
+        self, broker: Broker, alarm: Alarm, on_reports: Callable[[list[str]], None]
+    ) -> None:
+        self.figures = Figures()
         self.worker_id = secrets.token_hex(6)
         # When Celery last cancelled a task here.
         self.interrupted_at = -math.inf
-        self._broker, self._alarm, self._reports_due = broker, alarm, reports_due
+        self._broker, self._alarm, self._on_reports = broker, alarm, on_reports
         self._by_id: dict[str, Lease] = {}
         # Those that take a slot, and those that Celery holds back for a rate limit of its own.
         self._busy: set[Lease] = set()
         self._parked: set[Lease] = set()
         # Endings that the broker has not heard of. The thread that pops one must send it.
         self._endings: deque[Ending] = deque()
-        # The number in the next lease's id. It belongs to the consumer's thread.
-        self._next_number = 0
+        # The number in the next lease's id, and the same as of the last fetch that has returned.
+        # The consumer's thread writes them.
+        self._next_number = self._settled_number = 0
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -60,7 +73,9 @@ class HeldLeases:
     def has_endings(self) -> bool:
         return bool(self._endings)
 
-    def fetch(self, free: int, queues: list[str], *, strict: bool) -> tuple[Fetched, list[Lease]]:
+    def fetch(
+        self, free: int, queues: QueueList | list[str], *, strict: bool
+    ) -> tuple[Fetched, list[Lease]]:
         """Sends the waiting endings, and takes up to `free` new leases, in one call."""
         endings, number = self._pop_endings(), self._next_number
         ids = [leasing.lease_id(self.worker_id, number + offset) for offset in range(free)]
@@ -76,13 +91,31 @@ class HeldLeases:
             raise
         for ending in endings:
             self._by_id.pop(ending.lease_id, None)
-        if fetched.has_reports:
-            self._reports_due.set()
+        if fetched.reporting:
+            self._on_reports(fetched.reporting)
         leases = [Lease(*pair, self._on_end) for pair in zip(ids, fetched.tasks, strict=False)]
         for lease in leases:
             self._by_id[lease.id] = lease
             self._busy.add(lease)
+            self.figures.note_start(lease.stored, fetched.now_ms)
+        if free:
+            self._settled_number = self._next_number
         return fetched, leases
+
+    def take_stock(self) -> Stock:
+        number = self._settled_number  # It must be read first.
+        return Stock(number, frozenset(self._by_id.copy()))
+
+    def give_back_unknown(self, in_broker: Iterable[str], before: Stock) -> None:
+        """Ends leases that a fetch granted after this worker had given up on it."""
+        for lease_id in in_broker:
+            if lease_id not in before.ids and int(leasing.number_of(lease_id)) < before.number:
+                self._endings.append(Ending(lease_id, "unstarted"))
+                self._alarm.ring()
+
+    def count_run(self, lease: Lease, running_us: int) -> None:
+        more_us, lease.counted_us = running_us - lease.counted_us, max(running_us, lease.counted_us)
+        self.figures.note_busy(lease.stored, more_us)
 
     def send_endings(self, older_than_s: float = 0) -> None:
         """For when the consumer's thread is blocked or stopped, and so makes no fetch."""
@@ -139,6 +172,8 @@ class HeldLeases:
         assert lease.ending
         if lease.ending.outcome == "interrupted":
             self.interrupted_at = lease.ended_at
+        self.count_run(lease, lease.ending.took_us)
+        self.figures.note_end(lease.stored, lease.ending.outcome, lease.ending.took_us)
         self._endings.append(lease.ending)
         self._busy.discard(lease)
         self._parked.discard(lease)

@@ -62,6 +62,8 @@ class Lease:
         # On the monotonic clock, or 0.
         self.started_at = self.ended_at = 0.0
         self.ending: Ending | None = None
+        # How much of its run is in the worker's figures.
+        self.counted_us = 0
         # The outcome if Celery acknowledges it without ever giving it to the pool.
         self.if_dropped: Outcome = "revoked"
         self._on_end = on_end

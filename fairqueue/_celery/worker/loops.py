@@ -6,17 +6,19 @@ import logging
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterable
 
 from kombu.exceptions import OperationalError
 from redis import RedisError
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.leasing import QueueList
+from fairqueue._broker.upgrade.mover import Mover
 from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.alarm import Alarm
-from fairqueue._celery.worker.puller import Puller
 from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError
@@ -90,10 +92,10 @@ class Waiter:
 
     def __init__(self, broker: Broker, wants_work: threading.Event, alarm: Alarm) -> None:
         self._broker, self._wants_work, self._alarm = broker, wants_work, alarm
-        self._queues: list[str] = []
+        self._queues: QueueList | list[str] = []
         self._loop: Loop | None = None
 
-    def follow(self, queues: list[str]) -> None:
+    def follow(self, queues: QueueList | list[str]) -> None:
         """Waits on these queues from now on. A blocked call cannot change, so it is replaced."""
         if queues == self._queues:
             return
@@ -110,7 +112,7 @@ class Waiter:
         if self._loop:
             self._loop.stop()
 
-    def _wait(self, broker: Broker, queues: list[str]) -> float:
+    def _wait(self, broker: Broker, queues: QueueList | list[str]) -> float:
         if not self._wants_work.wait(1):
             return 0
         try:
@@ -128,51 +130,73 @@ class Waiter:
 
 
 class Intake:
-    """Looks in the stock lists once a second, and more often while stock producers are active.
+    """Looks for tasks in stock lists and in layout 1, and more often while it finds some.
 
-    All of it belongs to the intake thread.
+    All of it belongs to the intake thread. `pace_s` gives the longest time between looks.
     """
 
-    def __init__(self, broker: Broker, subscription: Subscription, adoption: Adoption) -> None:
+    def __init__(
+        self,
+        broker: Broker,
+        subscription: Subscription,
+        adoption: Adoption,
+        pace_s: Callable[[], float],
+    ) -> None:
         self._broker, self._subscription, self._adoption = broker, subscription, adoption
+        self._mover, self._pace_s = Mover(broker), pace_s
         self._found_at = self._restored_at = -math.inf
 
     def step(self) -> float:
         policy, now = self._broker.policy(), time.monotonic()
-        queues = [name for name in self._subscription.queues() if policy._queue(name).enabled]
-        if self._adoption.take_in(queues):
+        consumed = self._subscription.queues()
+        has_moved = self._mover.step(consumed)
+        if self._adoption.take_in([name for name in consumed if policy._queue(name).enabled]):
             databases.close_connections()  # A `tenant_from` may have opened one.
+            has_moved = True
+        if has_moved:
             self._found_at = now
             return 0.002
         if now - self._restored_at > 30:
             self._restored_at = now
             self._adoption.restore_abandoned()
-        return min(1.0, max(0.02, (now - self._found_at) / 20))
+        return min(self._pace_s(), max(0.02, (now - self._found_at) / 20))
 
 
 class Reports:
     """Reports ended tasks on a thread of its own, so that live work never waits for a backend."""
 
-    def __init__(self, subscription: Subscription, puller: Puller, reporter: Reporter) -> None:
-        # Every queue that had reports at the last sweep. The heartbeat's thread writes it.
-        self.waiting_queues: list[str] = []
+    def __init__(
+        self, subscription: Subscription, reporter: Reporter, is_fetch_behind: Callable[[], bool]
+    ) -> None:
+        self.wake = threading.Event()
         # The consumer's thread sets it.
         self.is_closing = False
-        self._subscription, self._puller, self._reporter = subscription, puller, reporter
+        self._subscription, self._reporter = subscription, reporter
+        self._is_fetch_behind = is_fetch_behind
+        # Queues that have reports: as any thread has noted them, and as this one has taken them up.
+        self._noted: deque[str] = deque(maxlen=10_000)
+        self._due: dict[str, None] = {}
+
+    def note(self, queues: Iterable[str]) -> None:
+        self._noted.extend(queues)
+        self.wake.set()
 
     def step(self) -> None:
-        own = self._subscription.queues()
-        others = [queue for queue in self.waiting_queues if queue not in own]
+        while self._noted:
+            self._due[self._noted.popleft()] = None
+        own = set(self._subscription.queues())
         try:
-            for queue in own + [queue for queue in others if self._reporter.can_report(queue)]:
-                self._reporter.drain(queue, self._may_take_more)
+            for queue in list(self._due):
+                if queue in own or self._reporter.can_report(queue):
+                    self._reporter.drain(queue, self._may_take_more)
+                del self._due[queue]
         finally:
             databases.close_connections()
 
     def _may_take_more(self) -> bool:
         """Lets the puller go first, for up to a second, while it is behind with due tasks."""
         for _ in range(100):
-            if not self._puller.is_catching_up:
+            if not self._is_fetch_behind():
                 break
             time.sleep(0.01)
         return not self.is_closing

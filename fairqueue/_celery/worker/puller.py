@@ -58,8 +58,9 @@ class Puller:
         free = self._free_slots() if queues and not self._is_failing else 0
         asked = min(free, 1 if order.is_custom else CALL_LEASES)
         try:
-            queues = order.arrange(queues) if asked else queues
-            fetched, leases = self._leases.fetch(asked, queues, strict=order.is_strict)
+            listed = self._subscription.queue_list(queues)
+            source = listed or (order.arrange(queues) if asked else queues)
+            fetched, leases = self._leases.fetch(asked, source, strict=order.is_strict)
         except Exception as error:
             self._note_failure(error)
             return
@@ -69,7 +70,8 @@ class Puller:
         if not is_starved:
             self.wants_work.clear()
         for lease in leases:
-            order.note_served(lease.stored.queue)
+            if not listed:
+                order.note_served(lease.stored.queue)
             self._delivery.deliver(lease)
             if lease.may_be_held_back and not (lease.started_at or lease.ending):
                 self._leases.park(lease)

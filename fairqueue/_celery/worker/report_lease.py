@@ -10,8 +10,9 @@ from collections.abc import Iterator
 
 from redis import RedisError
 
-from fairqueue._broker import leasing
+from fairqueue._broker import reports
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.reports import Report
 from fairqueue._errors import LayoutError
 
 # The broker lends reports for ten seconds at least.
@@ -27,8 +28,8 @@ class ReportLease:
 
     def __init__(self, broker: Broker, queue: str) -> None:
         self.id = secrets.token_hex(8)
-        # The kind and the text of each report that is not finished.
-        self.reports: deque[tuple[str, bytes]] = deque()
+        # Those that are not finished.
+        self.reports: deque[Report] = deque()
         # Of the first report: how many of its steps are done, and how often it has failed.
         self.steps_done = self.failures = 0
         # It lapsed, and another worker has taken the reports over.
@@ -41,7 +42,7 @@ class ReportLease:
 
     def renew(self) -> None:
         """Also drops the finished reports, so that no worker makes them again if this one dies."""
-        if not leasing.renew_reports(self._broker, self._queue, self.id, len(self.reports)):
+        if not reports.renew(self._broker, self._queue, self.id, len(self.reports)):
             self.is_lost = True
 
     @contextlib.contextmanager

@@ -16,9 +16,10 @@ from kombu.exceptions import DecodeError, OperationalError
 from kombu.serialization import prepare_accept_content
 from redis import RedisError
 
-from fairqueue._broker import admin, leasing
+from fairqueue._broker import admin, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
+from fairqueue._broker.reports import Report
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage, tracing
 from fairqueue._celery.fan_out.start import send_callback
@@ -96,8 +97,7 @@ class Reporter:
         """Whether the queue's tasks are this app's, whose result backend is the one to tell."""
         if queue in self._unfinished:
             return True
-        kind, text = leasing.next_report(self._broker, queue) or ("", b"")
-        return kind not in ("", "then") and StoredTask.parse(text).name in self._app.tasks
+        return reports.next_task_name(self._broker, queue) in self._app.tasks
 
     def drain(self, queue: str, may_take_more: Callable[[], bool] = lambda: True) -> int:
         """Makes the queue's reports, and returns how many. It raises if it meets an outage."""
@@ -108,7 +108,7 @@ class Reporter:
             if lease:
                 made += self._work_through(lease, queue)
             finished, lease = lease.id if lease else "", ReportLease(self._broker, queue)
-            lease.reports += leasing.take_reports(
+            lease.reports += reports.take(
                 self._broker, queue, lease.id, finished, more=may_take_more()
             )
             if not lease.reports:
@@ -131,10 +131,10 @@ class Reporter:
 
     def _report_first(self, lease: ReportLease, queue: str) -> None:
         """Raises if the report should be tried again later, and logs one that never can be made."""
-        kind, text = lease.reports[0]
+        report = lease.reports[0]
         while True:
             try:
-                return self._report(lease, kind, text)
+                return self._report(lease, report)
             except Exception as error:
                 lease.failures += 1
                 self._reconnect()
@@ -147,7 +147,7 @@ class Reporter:
                     may_pass and lease.failures < _MOST_DATABASE_FAILURES
                 ) or self._is_backend_down():
                     raise
-                logger.exception("Could not report as %s: %r", kind, text[:300])
+                logger.exception("Could not report %r as %s", report.name, report.kind)
                 return None
 
     def _is_outage(self, error: Exception, queue: str) -> bool:
@@ -166,11 +166,12 @@ class Reporter:
             return True
         return False
 
-    def _report(self, lease: ReportLease, kind: str, text: bytes) -> None:
+    def _report(self, lease: ReportLease, report: Report) -> None:
+        kind, name, stored = report
         if kind == "then":
-            send_callback(self._app, self._broker, text.decode())
+            send_callback(self._app, self._broker, name)
+        if stored is None:
             return
-        stored = StoredTask.parse(text)
         error = _error_for(kind, stored)
         if not lease.failures:
             logger.log(

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import logging
-import threading
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -17,6 +16,7 @@ from redis import RedisError
 from fairqueue._broker import admin, leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.fitness import UnfitServerError
+from fairqueue._broker.upgrade.mover import Mover
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.adoption import Adoption
@@ -51,15 +51,17 @@ class _Worker:
     - "heartbeat" renews leases and sweeps, so that a blocked consumer loses none.
     - "wait" blocks in Redis until there is work for a free slot.
     - "reports" tells the result backend of tasks that ended in the broker.
-    - "intake" takes tasks in from stock lists.
+    - "intake" takes tasks in from stock lists, and from layout 1.
     - "oversight" adjusts adaptive limits, and times a fan-out's items.
     """
 
     def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, adoption: Adoption):
         self._consumer, self._broker = consumer, broker
         alarm: Alarm = HubAlarm(consumer.hub) if consumer.hub else ThreadAlarm()
-        subscription, reports_due = Subscription(consumer), threading.Event()
-        leases, oversight = HeldLeases(broker, alarm, reports_due), Oversight(broker, consumer.pool)
+        subscription, oversight = Subscription(consumer), Oversight(broker, consumer.pool)
+        self._reporter = Reporter(consumer.app, broker, databases.close_connections)
+        self._reports = Reports(subscription, self._reporter, lambda: self._puller.is_catching_up)
+        leases = HeldLeases(broker, alarm, self._reports.note)
         self._alarm, self._subscription, self._leases = alarm, subscription, leases
         self._pool = PoolWatch(consumer, leases, oversight, alarm)
         self._puller = Puller(
@@ -79,11 +81,10 @@ class _Worker:
             after_sweep=self._after_sweep,
         )
         self._waiter = Waiter(broker, self._puller.wants_work, alarm)
-        self._reporter = Reporter(consumer.app, broker, databases.close_connections)
-        self._reports = Reports(subscription, self._puller, self._reporter)
+        intake = Intake(broker, subscription, adoption, lambda: self._heartbeat.pace_s)
         self._loops = {
-            "reports": Loop("reports", self._reports.step, reports_due),
-            "intake": Loop("intake", Intake(broker, subscription, adoption).step),
+            "reports": Loop("reports", self._reports.step, self._reports.wake),
+            "intake": Loop("intake", intake.step),
             "oversight": Loop("oversight", oversight.step, oversight.wake),
             "heartbeat": Loop("heartbeat", self._heartbeat.step),
         }
@@ -98,6 +99,10 @@ class _Worker:
         self._pool.guard_reconnects()
         if not self._has_started:
             self._has_started = True
+            with contextlib.suppress(RedisError, OSError):  # The intake's thread tries again.
+                Mover(self._broker).begin(
+                    [queue.name for queue in self._consumer.task_consumer.queues]
+                )
             self._warn_of_eviction()
             self._warn_of_expiring_queues()
             for loop in self._loops.values():
@@ -122,6 +127,7 @@ class _Worker:
                 lease.end_unfinished(was_told_to_stop=is_shutting_down_cold())
         with contextlib.suppress(RedisError, OSError, LayoutError):
             self._leases.send_endings()
+            self._leases.figures.send(self._broker)
         for name, loop in self._loops.items():
             # The heartbeat keeps the leases of those threads until the process exits.
             if name != "heartbeat" or not self._leases:
@@ -164,10 +170,10 @@ class _Worker:
             dispatcher and dispatcher.enabled and "task" in (dispatcher.groups or ["task"])
         )
         self._reporter.event_hostname = self._consumer.hostname if sends_events else None
-        self._reports.waiting_queues = queues_with_reports
         if queues_with_reports:
-            self._loops["reports"].wake.set()
-        self._waiter.follow(self._subscription.queues())
+            self._reports.note(queues_with_reports)
+        queues = self._subscription.queues()
+        self._waiter.follow(self._subscription.queue_list(queues) or queues)
 
 
 def _storing_revokes(command: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ from typing import Any
 
 from kombu.utils import scheduling
 
+from fairqueue._broker.leasing import MOST_NAMED_QUEUES, QueueList
 from fairqueue._hooks.worker import pool_size
 
 
@@ -24,6 +25,7 @@ class QueueOrder:
             scheduling.priority_cycle,
             scheduling.sorted_cycle,
         )
+        self.is_sorted = kind is scheduling.sorted_cycle
         self._cycle = kind()
         self._queues: list[str] = []
 
@@ -45,9 +47,12 @@ class Subscription:
         # None while the consumer is stopped or has lost its connection.
         self._channel: Any = None
         self.order = QueueOrder("round_robin")
+        # The last answer of `queue_list`, and the queues that it is for.
+        self._listed: tuple[list[str], QueueList | None] = [], None
 
     def open(self, channel: Any) -> None:
         self.order = QueueOrder(channel.queue_order_strategy)
+        self._listed = [], None
         self._channel = channel
 
     def close(self) -> None:
@@ -56,6 +61,16 @@ class Subscription:
     def queues(self) -> list[str]:
         channel = self._channel
         return channel.consumed_queues() if channel else []
+
+    def queue_list(self, queues: list[str]) -> QueueList | None:
+        """What stands for these queues in calls to the broker, if they are too many to name."""
+        if len(queues) <= MOST_NAMED_QUEUES or self.order.is_custom:
+            return None
+        listed = self._listed
+        if listed[0] != queues:
+            names = sorted(queues) if self.order.is_sorted else queues
+            listed = self._listed = queues, QueueList.of(names, strict=self.order.is_strict)
+        return listed[1]
 
     def reads_stock_lists(self) -> bool:
         channel = self._channel

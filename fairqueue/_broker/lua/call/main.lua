@@ -1,0 +1,60 @@
+-- The way into every script. It checks the layout, and gives the script its context.
+--
+-- The one key is `meta`. Every other key shares its prefix, and so its hash tag.
+-- The last three arguments are taken off before the script sees the rest:
+--   the script's name
+--   the time in microseconds, or '' for the clock of Redis
+--   the digest of the caller's rules, or '' for a script that needs none
+--
+-- Times are whole milliseconds unless a name says otherwise, and 0 is "none".
+-- Every name (queue, tenant, resource, task) arrives escaped, so it holds no separator.
+local keys = require('call.keys')
+local rules = require('call.rules')
+
+local call, floor, remove = redis.call, math.floor, table.remove
+
+local LAYOUT = 2
+-- Loops spend from a budget, and stop when it is gone: a unit for a task, one more for each
+-- 8 kB of it, and three for a tenant. The caller then calls again.
+local BUDGET = 200
+
+local main = {}
+
+-- `find_script` gives the function in `scripts/` that has a name.
+function main.run(find_script, meta_key, args)
+  local digest, now_us, name = remove(args), tonumber(remove(args)), remove(args)
+  local is_clock_injected = now_us ~= nil
+  if not is_clock_injected then
+    local time = call('TIME')
+    now_us = time[1] * 1000000 + time[2]
+  end
+  local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions')
+  if meta[1] and tonumber(meta[1]) > LAYOUT then
+    return redis.error_reply('FQ_LAYOUT ' .. meta[1])
+  end
+  local ctx = {
+    keys = keys.open(meta_key),
+    now_us = now_us,
+    now = floor(now_us / 1000),
+    is_clock_injected = is_clock_injected,
+    budget = BUDGET,
+    has_overrides = meta[2],
+    trace_channel = meta[3],
+    has_subscriptions = meta[4],
+    rules = false,
+    -- The records that this call has read, by name. `life/commit.lua` writes them back.
+    queues = {},
+    resources = false,
+    runs = false,
+    groups = false,
+  }
+  if digest ~= '' then
+    ctx.rules = rules.open(ctx, digest)
+    if not ctx.rules then
+      return redis.error_reply('FQ_RULES missing')
+    end
+  end
+  return find_script(name)(ctx, args)
+end
+
+return main

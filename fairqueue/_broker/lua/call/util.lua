@@ -1,0 +1,56 @@
+-- Small helpers for sorted sets, times and expiries.
+local call, format = redis.call, string.format
+
+local util = {}
+
+-- Redis would format a Lua number itself, but several times as slowly.
+function util.int(number)
+  return format('%d', number)
+end
+
+-- The member with the least score, and that score.
+function util.first(key)
+  local head = call('ZRANGE', key, '0', '0', 'WITHSCORES')
+  return head[1], tonumber(head[2])
+end
+
+-- The least score, or 0 if the set is empty.
+function util.first_score(key)
+  return tonumber(call('ZRANGE', key, '0', '0', 'WITHSCORES')[2]) or 0
+end
+
+function util.members_up_to(key, score, most)
+  return call('ZRANGEBYSCORE', key, '-inf', format('%d', score), 'LIMIT', '0', format('%d', most))
+end
+
+-- Lowers some of the scores that are above `latest`. Returns true if there may be more.
+function util.pull_back(key, latest)
+  local members = call('ZRANGEBYSCORE', key, format('(%d', latest), '+inf', 'LIMIT', '0', '50')
+  for _, member in ipairs(members) do
+    call('ZADD', key, format('%d', latest), member)
+  end
+  return #members == 50
+end
+
+-- Of two times, where nil and 0 are none. Gives 0 if both are.
+function util.earlier(a, b)
+  if not a or a == 0 then
+    return b or 0
+  elseif not b or b == 0 or a < b then
+    return a
+  end
+  return b
+end
+
+-- The argument of PX or PEXPIRE for a key that is needed this long.
+function util.lifetime(ctx, ms)
+  -- An injected clock may stand still while the real one runs.
+  return format('%d', math.ceil(ms) + (ctx.is_clock_injected and 3600000 or 1000))
+end
+
+-- Whether a record was written at a time that has not come yet, so the clock has been set back.
+function util.is_from_the_future(ctx, written_at)
+  return written_at ~= nil and written_at > ctx.now + 1000
+end
+
+return util

@@ -1,0 +1,152 @@
+-- Which tenant of a queue starts a task next: the one with the least rank that is not at its share.
+--
+-- Rank alone cannot protect the pool, since nobody knows how long a task is until it has run. So among
+-- the tenants that could use the slot, one that already has its weight's share of their slots, counting
+-- this one, is set aside until one of its tasks ends or the others have caught up. Somebody is always
+-- below the mean, so no slot idles for this.
+local keys = require('call.keys')
+local util = require('call.util')
+local tenants = require('records.tenant')
+local offers = require('resources.offers')
+local resources = require('resources.resource')
+local clock = require('fairness.clock')
+local index = require('fairness.index')
+
+local call = redis.call
+
+local ROUNDING = 1 - 1e-9
+local ONLY_THE_MAIN_LINE = { [''] = true }
+
+local choosing = {}
+
+-- Gives up the queue's place at the resources of a line.
+function choosing.leave_resources(ctx, q, line)
+  for _, r in ipairs(resources.of_line(ctx, line)) do
+    offers.leave_line(r, q.name)
+  end
+end
+
+local function is_open(ctx, q, line, worker)
+  if worker.suspects > 0 and string.sub(line, 1, 1) == '!' then
+    q.has_work_for_others = true
+    return false
+  end
+  for _, r in ipairs(resources.of_line(ctx, line)) do
+    local may_enter, again = offers.may_enter(ctx, r, q.name)
+    if not may_enter then
+      q.retry_at = util.earlier(q.retry_at, again)
+      return false
+    end
+  end
+  return true
+end
+
+local function head_of(ctx, q, line)
+  local key = keys.ready(q.key, line)
+  while ctx.budget > 0 do
+    local id = call('ZRANGE', key, '0', '0')[1]
+    if not id then
+      return nil
+    end
+    local t = tenants.peek(ctx, q, id)
+    local account = t.extra.lines and t.extra.lines[line]
+    if not t.is_at_share and (line == '' and t.is_in_main_line or account and account.is_member) then
+      return t
+    end
+    call('ZREM', key, id) -- Redis has evicted the record.
+    ctx.budget = ctx.budget - 1
+  end
+end
+
+-- A scarce line is open only to the tenant that has had least of it, which then competes for the
+-- worker's slot like any other.
+local function survey_line(ctx, q, line, totals, survey)
+  local holder = resources.is_line_scarce(ctx, line) and clock.advance_line(ctx, q, line)
+  local counted, t = holder or totals, holder or head_of(ctx, q, line)
+  survey.weight, survey.running = survey.weight + counted.weight, survey.running + counted.running
+  survey.open[line] = holder and holder.id or true
+  if not t or t.is_at_share then
+    return
+  end
+  local rank = clock.rank(t, t) + (holder and math.max(0, q.clock - t.used) or 0)
+  if not holder then
+    survey.least_used = math.min(survey.least_used or math.huge, t.used)
+  end
+  if not survey.best or rank <= survey.rank or t == survey.best then
+    survey.best, survey.rank = t, math.min(rank, survey.rank)
+    -- While others wait behind it for the resource, it must not use the slot for other work.
+    survey.only = holder and totals.count > 1 and line or nil
+  end
+end
+
+-- Looks at the head of every line that is open to this worker.
+local function survey_lines(ctx, q, worker)
+  local main = q.main_line
+  local best = main.count > 0 and head_of(ctx, q, '') or nil
+  local survey = {
+    best = best, least_used = best and best.used, weight = main.weight, running = main.running,
+    open = ONLY_THE_MAIN_LINE,
+  }
+  if q.extra.lines then
+    survey.open, survey.rank = { [''] = true }, best and clock.rank(best, best) or math.huge
+    for line, totals in pairs(q.extra.lines) do
+      if totals.count > 0 then
+        totals.is_in_line = true
+        if is_open(ctx, q, line, worker) then
+          survey_line(ctx, q, line, totals, survey)
+        end
+      elseif totals.is_in_line then
+        totals.is_in_line = nil
+        choosing.leave_resources(ctx, q, line)
+      end
+    end
+  end
+  return survey
+end
+
+local function set_at_share(ctx, t, is_at_share)
+  tenants.touch(t).is_at_share = is_at_share
+  index.place(ctx, t)
+  ctx.budget = ctx.budget - 1
+end
+
+-- Brings back the tenant that was set aside with least, if it is below the share now or nobody else can
+-- start. Returns true if so.
+local function bring_back(ctx, q, share, has_choice)
+  local key = keys.of_queue(q.key, 'at-share')
+  local id, held = util.first(key)
+  if not id then
+    q.at_share = 0
+  elseif held < share * ROUNDING or not has_choice then
+    local t = tenants.peek(ctx, q, id)
+    call('ZREM', key, id)
+    t.may_pass_share = not has_choice
+    set_at_share(ctx, t, false)
+    return true
+  end
+end
+
+-- Returns the tenant, the lines that it may use, and all open lines; or nothing.
+-- Each of those maps a line to true, or to the one tenant that may use it.
+function choosing.next_tenant(ctx, q, worker)
+  while ctx.budget > 0 do
+    local survey = survey_lines(ctx, q, worker)
+    local t = survey.best
+    -- Slots for each unit of weight.
+    local share = survey.weight > 0 and (survey.running + 1) / survey.weight or math.huge
+    if not (q.at_share > 0 and bring_back(ctx, q, share, t ~= nil)) then
+      if not t then
+        return nil
+      elseif t.running / t.weight < share * ROUNDING or t.may_pass_share or q.rules.by_cost then
+        t.may_pass_share = nil
+        if survey.least_used then
+          clock.move_to(q, survey.least_used)
+        end
+        return tenants.touch(t), survey.only and { [survey.only] = true } or survey.open, survey.open
+      end
+      set_at_share(ctx, t, true)
+    end
+  end
+end
+
+return choosing

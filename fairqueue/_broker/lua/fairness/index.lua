@@ -1,0 +1,223 @@
+-- The sorted sets and sums that index the tenants of a queue.
+--
+-- Every index is a function of a tenant's record: code changes the record, and `place` writes the
+-- difference. So nothing that cannot start is ever in a set that a fetch reads.
+--
+-- A line is the tenants that can start a task with the same needs. The main line, '', needs nothing.
+local keys = require('call.keys')
+local util = require('call.util')
+local tenants = require('records.tenant')
+local clock = require('fairness.clock')
+local newcomers = require('fairness.newcomers')
+
+local call, format, floor, max = redis.call, string.format, math.floor, math.max
+local earlier, UNLISTED = util.earlier, tenants.UNLISTED
+
+local index = {}
+
+-- `none` is the score that stands for "not in the set".
+local function list(key, t, score, none)
+  if score == none then
+    call('ZREM', key, t.id)
+  else
+    call('ZADD', key, format(score % 1 == 0 and '%d' or '%.17g', score), t.id)
+  end
+end
+
+local function recount(totals, t, was_member, is_member)
+  if was_member then
+    totals.count, totals.weight = totals.count - 1, totals.weight - t.listed_weight
+    totals.running = totals.running - t.listed_running
+  end
+  if totals.count <= 0 then
+    totals.count, totals.weight, totals.running = 0, 0, 0 -- Rounding errors end here.
+  end
+  if is_member then
+    totals.count, totals.weight = totals.count + 1, totals.weight + t.weight
+    totals.running = totals.running + t.running
+  end
+end
+
+local function refresh_clock(ctx, q)
+  if not q.is_clock_fresh or q.main_line.count == 0 then
+    clock.advance(ctx, q)
+    q.is_clock_fresh = true
+  end
+end
+
+-- For a tenant that joins a line.
+local function lift(ctx, t)
+  refresh_clock(ctx, t.q)
+  local inherited = t.is_active and 0 or newcomers.admit(t)
+  clock.lift(t, t.q)
+  t.used, t.is_active, t.q.wakes = t.used + inherited, true, true
+end
+
+local function join_lines(ctx, t, lines)
+  local q = t.q
+  q.extra.lines, t.extra.lines = q.extra.lines or {}, t.extra.lines or {}
+  for line in pairs(lines) do
+    local totals = q.extra.lines[line] or { count = 0, weight = 0, running = 0, clock = 0, lifted = 0 }
+    local account = t.extra.lines[line] or { used = 0, running = 0 }
+    q.extra.lines[line], t.extra.lines[line] = totals, account
+    if not account.is_member then
+      if not (t.is_in_main_line or t.listed_weight > 0) then
+        lift(ctx, t)
+      end
+      if totals.count > 0 then
+        clock.advance_line(ctx, q, line)
+      end
+      clock.lift(account, totals)
+      q.wakes = true
+    end
+  end
+end
+
+-- `lines` is the set of those that it can start a task in, and `rank` its score there.
+local function place_in_lines(t, lines, rank)
+  local q = t.q
+  for line, account in pairs(t.extra.lines) do
+    local is_member = lines and lines[line]
+    recount(q.extra.lines[line], t, account.is_member, is_member)
+    local new_rank = is_member and rank or UNLISTED
+    local use_rank = is_member and floor(clock.rank(t, account)) or UNLISTED
+    if new_rank ~= (account.rank or UNLISTED) then
+      list(keys.ready(q.key, line), t, new_rank, UNLISTED)
+    end
+    if use_rank ~= (account.use_rank or UNLISTED) then
+      list(keys.resource_use(q.key, line), t, use_rank, UNLISTED)
+    end
+    account.is_member, account.rank, account.use_rank = is_member or nil, new_rank, use_rank
+  end
+end
+
+local function place_as_runnable(ctx, t, is_in_main_line, lines)
+  local q, is_runnable = t.q, is_in_main_line or lines ~= nil
+  if is_in_main_line and not t.is_in_main_line then
+    lift(ctx, t)
+  end
+  if lines then
+    join_lines(ctx, t, lines)
+  end
+  t.is_at_share = t.is_at_share and is_runnable
+  local rank = t.is_at_share and UNLISTED or floor(clock.rank(t, t))
+  local main_rank = is_in_main_line and rank or UNLISTED
+  if main_rank ~= t.listed_rank then
+    list(keys.ready(q.key, ''), t, main_rank, UNLISTED)
+  end
+  recount(q.main_line, t, t.is_in_main_line, is_in_main_line)
+  if t.extra.lines then
+    place_in_lines(t, lines, rank)
+  end
+  local share = t.is_at_share and t.running / t.weight or 0
+  if share ~= t.listed_share then
+    list(keys.of_queue(q.key, 'at-share'), t, share, 0)
+    q.at_share = max(0, q.at_share + (share > 0 and 1 or 0) - (t.listed_share > 0 and 1 or 0))
+  end
+  t.listed_rank, t.listed_share, t.is_in_main_line = main_rank, share, is_in_main_line
+  t.listed_weight, t.listed_running = is_runnable and t.weight or 0, t.running
+end
+
+local function place_by_time(t, oldest, expiry, is_idle)
+  local q, extra = t.q, t.extra
+  -- Time spent paused, or behind the tenant's own rate, is not lateness.
+  oldest = (t.is_paused or oldest == 0) and 0 or max(oldest, t.since)
+  if oldest ~= t.listed_oldest then
+    list(keys.of_queue(q.key, 'oldest'), t, oldest, 0)
+  end
+  if expiry ~= t.listed_expiry then
+    list(keys.of_queue(q.key, 'expiry'), t, expiry, 0)
+  end
+  -- A shed tenant is remembered until its level has lapsed, or an empty moment would let a flood in.
+  local timer = t.held_until > 0 and t.held_until or is_idle and extra.shed_until or 0
+  if timer ~= t.listed_timer then
+    list(keys.of_queue(q.key, 'timers'), t, timer, 0)
+    q.next_timer = earlier(q.next_timer, timer)
+  end
+  if extra.shed ~= extra.listed_shed then
+    list(keys.of_queue(q.key, 'shed'), t, extra.shed or 0, 0)
+  end
+  t.listed_oldest, t.listed_expiry, t.listed_timer, extra.listed_shed = oldest, expiry, timer, extra.shed
+end
+
+local function place_as_debtor(ctx, t, is_idle)
+  local q = t.q
+  if t.is_active and t.queued + t.running == 0 then
+    refresh_clock(ctx, q)
+    newcomers.note_leaver(t)
+    t.is_active = false
+  end
+  local debt = is_idle and t.used > max(q.clock, q.lifted) and math.ceil(t.used) or 0
+  if debt ~= t.listed_debt then
+    list(keys.of_queue(q.key, 'debtors'), t, debt, 0)
+    t.listed_debt, q.least_debt = debt, earlier(q.least_debt, debt)
+  end
+end
+
+local function is_idle(t)
+  return t.queued + t.scheduled + t.staged + t.unreported + t.running == 0
+end
+
+function index.place(ctx, t)
+  local q, can_start = t.q, tenants.can_start(t)
+  local oldest, expiry, is_in_main_line, lines = 0, 0, false, nil
+  for name, lane in pairs(t.lanes) do
+    if can_start and #name == 1 then
+      is_in_main_line = true
+    elseif can_start then
+      lines = lines or {}
+      lines[string.sub(name, 2)] = true
+    end
+    oldest = oldest > 0 and oldest < lane.due and oldest or math.max(1, lane.due)
+    if lane.deadline > 0 then
+      expiry = earlier(expiry, lane.deadline)
+    end
+  end
+  if t.queued == 0 then
+    t.held_until = 0
+  end
+  local idle = t.queued == 0 and is_idle(t)
+  place_as_runnable(ctx, t, is_in_main_line, lines)
+  place_by_time(t, oldest, expiry, idle)
+  if t.queued == 0 or t.listed_debt > 0 then
+    place_as_debtor(ctx, t, idle)
+  end
+  local held, is_waiting = (t.is_paused or t.held_until > 0) and t.queued or 0, t.queued > 0
+  if held ~= t.listed_held then
+    q.held, t.listed_held = max(0, q.held + held - t.listed_held), held
+  end
+  if is_waiting ~= t.is_waiting then
+    q.waiting_tenants, t.is_waiting = max(0, q.waiting_tenants + (is_waiting and 1 or -1)), is_waiting
+  end
+  t.is_placed = true
+end
+
+function index.place_changed(ctx, q)
+  for _, t in ipairs(q.changed) do
+    if not t.is_placed then
+      index.place(ctx, t)
+    end
+  end
+end
+
+-- Whether a tenant that has been placed needs no record.
+function index.is_forgotten(t)
+  return is_idle(t) and t.listed_debt == 0 and t.listed_timer == 0
+end
+
+-- Forgets some of the idle tenants whose debt the clock has passed. Returns true if there are more.
+function index.forget_debtors(ctx, q, most)
+  if q.least_debt > 0 and q.least_debt <= q.clock + 1 then
+    local key = keys.of_queue(q.key, 'debtors')
+    for _, id in ipairs(util.members_up_to(key, q.clock + 1, most)) do
+      local t = tenants.load(ctx, q, id)
+      call('ZREM', key, id)
+      t.listed_debt, t.used = 0, math.min(t.used, q.clock)
+      index.place(ctx, t)
+    end
+    q.least_debt = util.first_score(key)
+  end
+  return q.least_debt > 0 and q.least_debt <= q.clock + 1
+end
+
+return index

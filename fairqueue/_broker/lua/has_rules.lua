@@ -1,4 +1,0 @@
--- Does nothing but ask for the caller's rules if Redis lacks them.
---@include rules
-
-return 1

@@ -1,0 +1,77 @@
+-- The end of a call that changes anything: every record that it has changed is written, once.
+local keys = require('call.keys')
+local util = require('call.util')
+local queues = require('records.queue')
+local tenants = require('records.tenant')
+local wake = require('records.wake')
+local offers = require('resources.offers')
+local clock = require('fairness.clock')
+local index = require('fairness.index')
+local groups = require('life.groups')
+
+local call = redis.call
+
+local commit = {}
+
+-- Has the queue swept from now on, until a sweep finds it idle.
+function commit.mark_busy(ctx, q)
+  q.is_busy = true
+  call('ZADD', ctx.keys.busy, util.int(ctx.now), q.name)
+  call('ZADD', ctx.keys.queues, util.int(ctx.now), q.name)
+end
+
+local function save_queue(ctx, q)
+  local writes, has_tenants = {}, false
+  for _, t in ipairs(q.changed) do
+    if not index.is_forgotten(t) then
+      local packed = tenants.pack(t)
+      if packed ~= t.stored then
+        writes[#writes + 1] = t.id
+        writes[#writes + 1] = packed
+      end
+      has_tenants = true
+    elseif t.stored then
+      call('HDEL', q.key, t.id)
+    end
+  end
+  -- A queue that a worker only looked at is not made: it may be a stock list, or one per worker.
+  if not (q.stored or has_tenants or q.counts or q.is_paused or q.has_new_reports) then
+    return
+  end
+  if not q.is_busy and (has_tenants or not q.stored) then
+    commit.mark_busy(ctx, q)
+  end
+  local packed = queues.pack(q)
+  if writes[1] or packed ~= q.stored then
+    call('HSET', q.key, queues.FIELD, packed, unpack(writes))
+  end
+  if q.counts then
+    for counter, by in pairs(q.counts) do
+      if by > 0 then
+        call('HINCRBY', keys.of_queue(q.key, 'counts'), counter, util.int(by))
+      end
+    end
+  end
+  if q.wakes then
+    wake.queue(ctx, q.name)
+  end
+end
+
+-- Returns true if a group that the call has touched has more to do now.
+function commit.save_all(ctx)
+  local is_unfinished = (ctx.groups or ctx.runs) and groups.step_all(ctx)
+  for _, q in pairs(ctx.queues) do
+    index.place_changed(ctx, q)
+    clock.rebase_if_due(q)
+    if q.extra.is_rebasing then
+      index.place_changed(ctx, q)
+    end
+    save_queue(ctx, q)
+  end
+  if ctx.resources then
+    offers.save_resources(ctx)
+  end
+  return is_unfinished
+end
+
+return commit

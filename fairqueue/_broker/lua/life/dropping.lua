@@ -1,0 +1,71 @@
+-- Tasks that end without running: expired or revoked.
+local util = require('call.util')
+local queues = require('records.queue')
+local tasks = require('records.task')
+local lanes = require('life.lanes')
+local reports = require('life.reports')
+local runs = require('life.runs')
+local trace = require('life.trace')
+
+local call = redis.call
+
+-- As long as Celery's own workers remember a revoke.
+local REVOKE_KEPT_MS = 3 * 3600000
+
+local dropping = {}
+
+-- For a task that is in no lane, schedule or lease. `outcome` is 'expired' or 'revoked'.
+function dropping.drop(ctx, t, task, outcome)
+  if ctx.trace_channel and outcome == 'expired' then
+    trace.record(ctx, task)
+  end
+  queues.count(t.q, outcome)
+  reports.add_task(ctx, t, task, outcome)
+  if task.item then
+    runs.release_item(ctx, task.item, 'n')
+  end
+  ctx.budget = ctx.budget - 1
+end
+
+-- `of` is a task, or a lane for the task at its head.
+function dropping.is_overdue(ctx, q, of)
+  local max_wait = q.rules.max_wait
+  return of.deadline > 0 and ctx.now > of.deadline or max_wait and ctx.now - of.due > max_wait
+end
+
+function dropping.drop_expired_heads(ctx, t)
+  for name, lane in pairs(t.lanes) do
+    while ctx.budget > 0 and t.lanes[name] and dropping.is_overdue(ctx, t.q, lane) do
+      local task = lanes.pop(ctx, t, name, 'LPOP')
+      if task and dropping.is_overdue(ctx, t.q, task) then
+        dropping.drop(ctx, t, task, 'expired')
+      elseif task then
+        lanes.push(t, task, 'LPUSH') -- Redis has evicted a key, and the lane's head was not known.
+        return
+      end
+    end
+  end
+end
+
+-- For an id whose task is running, or has not arrived. It ends the next task of that id to join a queue.
+function dropping.remember_revoke(ctx, id)
+  call('ZADD', ctx.keys.revoked, util.int(ctx.now + REVOKE_KEPT_MS), id)
+end
+
+-- True, once, if the task's id was revoked while no task with it waited.
+function dropping.take_revoke(ctx, task)
+  local id = tasks.id_of(task)
+  local kept_until = call('ZSCORE', ctx.keys.revoked, id)
+  return kept_until and call('ZREM', ctx.keys.revoked, id) == 1 and ctx.now <= tonumber(kept_until)
+end
+
+-- Returns true if there may be more.
+function dropping.forget_old_revokes(ctx, most)
+  local ids = util.members_up_to(ctx.keys.revoked, ctx.now, most)
+  if ids[1] then
+    call('ZREM', ctx.keys.revoked, unpack(ids))
+  end
+  return #ids == most
+end
+
+return dropping

@@ -1,0 +1,199 @@
+-- A group is a publish that is too large for one call, or a fan-out. It is admitted whole, in steps:
+--   reserving  Each step checks and charges some tenants, whose tasks then count as `staged`. The tasks
+--              are uploaded only when all have room.
+--   committed  One write says that it is accepted. Its tasks come to count as `scheduled`, and are then
+--              let into their lanes: all at once, or a fan-out `width` at a time.
+--   aborted    It was refused, or its producer fell silent. What it reserved and paid is given back.
+-- Any call that touches a group moves it on, and so do the sweeps, so none depends on its producer.
+--
+-- Its state is JSON:
+--   phase, steps, expires   `steps` is how many reserving steps are done
+--   queue, tenant           those of its first task
+--   total, left, skew       its tasks; those not let in; Redis's clock less the producer's
+--   has_demands             the list of what it reserved is not empty
+--   run, cancelled
+-- The list `tasks` has two elements for each: its request and its overflow.
+local keys = require('call.keys')
+local util = require('call.util')
+local queues = require('records.queue')
+local tasks = require('records.task')
+local tenants = require('records.tenant')
+local allowance = require('limits.allowance')
+local arriving = require('life.arriving')
+local dropping = require('life.dropping')
+local reports = require('life.reports')
+local runs = require('life.runs')
+
+local call, adjust = redis.call, tenants.adjust
+
+local RESERVED_MS, DAY_MS = 60000, 86400000
+
+local groups = {}
+
+-- False if there is no such group.
+function groups.load(ctx, id)
+  ctx.groups = ctx.groups or {}
+  if ctx.groups[id] == nil then
+    local stored = call('GET', keys.group(ctx, id))
+    ctx.groups[id] = stored and { id = id, state = cjson.decode(stored) }
+  end
+  return ctx.groups[id]
+end
+
+function groups.create(ctx, id, state)
+  ctx.groups = ctx.groups or {}
+  ctx.groups[id] = { id = id, state = state }
+  return ctx.groups[id]
+end
+
+-- Whether its producer may go on with it. That gives the producer another minute.
+function groups.keep_open(ctx, group)
+  local is_open = group and group.state.phase == 'reserving'
+  if is_open then
+    group.state.expires = ctx.now + RESERVED_MS
+  end
+  return is_open
+end
+
+function groups.pack_demand(demand)
+  return cjson.encode({
+    queue = demand.queue, tenant = demand.tenant, tasks = demand.tasks, bytes = demand.bytes,
+    paid = demand.paid,
+  })
+end
+
+function groups.delete(ctx, id)
+  call('UNLINK', keys.group(ctx, id), keys.group(ctx, id, 'demands'), keys.group(ctx, id, 'tasks'))
+  call('ZREM', ctx.keys.groups, id)
+end
+
+local function settle_next_demand(ctx, group)
+  local stored = call('LPOP', keys.group(ctx, group.id, 'demands'))
+  if not stored then
+    group.state.has_demands = nil
+    return
+  end
+  local demand = cjson.decode(stored)
+  local t = tenants.owner_of(ctx, demand)
+  adjust(t, 'staged', -demand.tasks)
+  if group.state.phase == 'committed' then
+    adjust(t, 'scheduled', demand.tasks)
+    t.q.accepted = t.q.accepted + demand.tasks
+  else
+    adjust(t, 'bytes', -demand.bytes)
+    if demand.paid then
+      allowance.spend(allowance.open(ctx, t.id, tenants.settings(ctx, t)), -demand.paid)
+    end
+  end
+  ctx.budget = ctx.budget - 2
+end
+
+local function stop_reason(ctx, state, run)
+  if state.cancelled or state.run and not run then
+    return 'revoked'
+  end
+  return run and runs.stop_reason(ctx, run.state)
+end
+
+local function may_let_in(ctx, state, run)
+  if state.phase ~= 'committed' or state.left == 0 then
+    return false
+  elseif not run or stop_reason(ctx, state, run) then
+    return true
+  elseif run.state.barrier then
+    return run.state.active == 0 or (state.total - state.left) % run.state.width > 0
+  end
+  return run.state.active < run.state.width
+end
+
+local function let_in_next(ctx, group, run)
+  local state, key = group.state, keys.group(ctx, group.id, 'tasks')
+  local request, overflow = call('LPOP', key), call('LPOP', key)
+  if not overflow then
+    state.left = 0 -- Redis has evicted the list.
+    if run then
+      run.state.cancelled = true
+    end
+    return
+  end
+  state.left = state.left - 1
+  local task = tasks.from_request(ctx, request, overflow, state.skew)
+  local t, reason = tenants.owner_of(ctx, task), stop_reason(ctx, state, run)
+  adjust(t, 'scheduled', -1)
+  adjust(t, 'bytes', -task.size)
+  ctx.budget = ctx.budget - 1 - #overflow / 8192
+  if not reason then
+    task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
+    arriving.arrive(ctx, t, task)
+  elseif task.item then
+    -- It was never let in, so its run counts it as never started without being told.
+    queues.count(t.q, reason)
+    reports.add_task(ctx, t, task, reason)
+  else
+    dropping.drop(ctx, t, task, reason)
+  end
+end
+
+-- When the group next needs a step that nothing else would cause, or nil if it is over.
+local function next_step(ctx, state, run)
+  if state.phase == 'reserving' then
+    return state.expires
+  elseif state.has_demands or may_let_in(ctx, state, run) then
+    return ctx.now
+  end
+  local deadline = run and not run.state.done and run.state.deadline
+  if state.phase == 'committed' and state.left > 0 then
+    -- Only the end of an item can move it on, but a purge must still find it.
+    return deadline and deadline + 1 or ctx.now + DAY_MS
+  end
+  return deadline and ctx.now <= deadline and deadline + 1 or nil
+end
+
+-- Moves the group on, and writes it. Returns true if the budget ran out first.
+function groups.step(ctx, group)
+  local state = group.state
+  local run = state.run and runs.load(ctx, state.run)
+  if state.phase == 'reserving' and ctx.now >= state.expires then
+    state.phase = 'aborted'
+  end
+  ctx.budget = math.max(ctx.budget, 1)
+  while ctx.budget > 0 and state.phase ~= 'reserving' and state.has_demands do
+    settle_next_demand(ctx, group)
+  end
+  while ctx.budget > 0 and not state.has_demands and may_let_in(ctx, state, run) do
+    let_in_next(ctx, group, run)
+  end
+  if run then
+    runs.finish_if_over(ctx, run)
+  end
+  local at = next_step(ctx, state, run)
+  if at then
+    call('SET', keys.group(ctx, group.id), cjson.encode(state))
+    call('ZADD', ctx.keys.groups, util.int(at), group.id)
+  else
+    groups.delete(ctx, group.id)
+  end
+  return at == ctx.now
+end
+
+-- Moves on every group and run that the call has touched. Returns true if any has more to do now.
+function groups.step_all(ctx)
+  for _, run in pairs(ctx.runs or {}) do
+    if run and run.state.group then
+      groups.load(ctx, run.state.group)
+    end
+  end
+  local is_unfinished = false
+  for _, group in pairs(ctx.groups or {}) do
+    is_unfinished = group and groups.step(ctx, group) or is_unfinished
+  end
+  for _, run in pairs(ctx.runs or {}) do
+    if run then
+      runs.save(ctx, run)
+    end
+  end
+  ctx.groups, ctx.runs = false, false
+  return is_unfinished
+end
+
+return groups

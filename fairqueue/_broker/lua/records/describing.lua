@@ -1,0 +1,16 @@
+-- A queue's or a tenant's record as JSON, so that only Lua knows how those are packed.
+local LASTING_TABLES = { lanes = true, main_line = true, extra = true }
+
+local describing = {}
+
+function describing.as_json(record)
+  local fields = {}
+  for name, value in pairs(record.stored and record or {}) do
+    if name ~= 'stored' and (type(value) ~= 'table' or LASTING_TABLES[name]) then
+      fields[name] = value
+    end
+  end
+  return cjson.encode(fields)
+end
+
+return describing

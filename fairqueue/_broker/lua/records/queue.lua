@@ -1,0 +1,131 @@
+-- A queue's record. It is the field '*', which no tenant can be, in the hash that holds its tenants.
+-- A call reads it once, and `life/commit.lua` writes it once.
+local keys = require('call.keys')
+local packing = require('call.packing')
+local rules = require('call.rules')
+local util = require('call.util')
+
+local call = redis.call
+
+local FORMAT = '<' .. string.rep('d', 31) .. 'BBBssss'
+
+local queues = { FIELD = '*' }
+
+local function blank(name, key)
+  return {
+    -- The sums of its tenants' counts.
+    queued = 0, scheduled = 0, staged = 0, unreported = 0, running = 0, bytes = 0, gaps = 0,
+    -- Queued tasks of paused or deferred tenants; tenants with queued tasks; tenants that are at their share.
+    held = 0, waiting_tenants = 0, at_share = 0,
+    -- The tenants that can start a task which needs no resource: their number, weights and running tasks.
+    main_line = { count = 0, weight = 0, running = 0 },
+    -- Virtual time, as `fairness/clock.lua` explains it, and the estimate for a tenant that has none.
+    clock = 0, lifted = 0, most_used = 0, epoch = 0, estimate_us = 0,
+    -- What tenants left unpaid, as `fairness/newcomers.lua` explains it.
+    unpaid = 0, unpaid_until = 0, usual_debt = 0, inherited_until = 0,
+    -- No later than the first score in `scheduled`, `timers` and `debtors`.
+    next_due = 0, next_timer = 0, least_debt = 0,
+    -- The last task's number, and the totals that every task changes. The hash `counts` has the others.
+    seq = 0, accepted = 0, succeeded = 0, busy_us = 0,
+    -- The last start, the last publish, and the fingerprint of that producer's policy.
+    started_at = 0, produced_at = 0, producer_policy = '',
+    -- The policy that the last pass over the tenants was for, and the cursor of `upkeep/repair.lua`.
+    rechecked_for = '', repair_cursor = '0',
+    -- `is_busy` is true while the queue is in the set `busy`, which gets it swept.
+    is_paused = false, has_new_reports = false, is_busy = false,
+    -- Fields that few queues have, stored as JSON. A new one needs no migration.
+    --   lines  like `main_line` for each other line, with its `clock`, `lifted` and `shift`, and
+    --          `is_in_line` while the queue may have a place at the line's resources
+    --   shift  what the last rebase took off the clock
+    --   pass   the cursor of a pass over the tenants; `is_rebasing` if a rebase began it
+    extra = {},
+
+    -- The rest lasts for one call.
+    name = name, key = key, rules = false, stored = false,
+    -- Tenants that were read, by id; those that may have changed; records read along with the queue's.
+    tenants = {}, changed = {}, read_ahead = false,
+    -- What to add to `counts`, whether to wake a worker, and whether the clock has been advanced.
+    counts = false, wakes = false, is_clock_fresh = false,
+    -- What a fetch found: nothing to start, when a resource may open, or work that another worker can take.
+    is_dry = false, retry_at = 0, has_work_for_others = false,
+  }
+end
+
+local function parse(q, stored)
+  local main = q.main_line
+  local paused, has_new_reports, is_busy, extra
+  q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
+    q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
+    q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
+    q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,
+    paused, has_new_reports, is_busy,
+    q.producer_policy, q.rechecked_for, q.repair_cursor, extra = packing.unpack(FORMAT, stored)
+  q.is_paused, q.has_new_reports, q.is_busy = paused == 1, has_new_reports == 1, is_busy == 1
+  q.stored = stored
+  if extra ~= '' then
+    q.extra = cjson.decode(extra)
+  end
+end
+
+function queues.pack(q)
+  local main = q.main_line
+  return packing.pack(FORMAT,
+    q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
+    q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
+    q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
+    q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,
+    q.is_paused and 1 or 0, q.has_new_reports and 1 or 0, q.is_busy and 1 or 0,
+    q.producer_policy, q.rechecked_for, q.repair_cursor, next(q.extra) and cjson.encode(q.extra) or '')
+end
+
+-- `tenant` is optional: one that the caller will load next, which then takes no command of its own.
+function queues.load(ctx, name, tenant)
+  local q = ctx.queues[name]
+  if q then
+    return q
+  end
+  q = blank(name, keys.queue(ctx, name))
+  local stored
+  if tenant then
+    local both = call('HMGET', q.key, queues.FIELD, tenant)
+    stored, q.read_ahead = both[1], { [tenant] = both[2] }
+  else
+    stored = call('HGET', q.key, queues.FIELD)
+  end
+  if stored then
+    parse(q, stored)
+  end
+  q.rules = ctx.rules and rules.of_queue(ctx, name)
+  ctx.queues[name] = q
+  ctx.budget = ctx.budget - 1
+  return q
+end
+
+function queues.count(q, counter, by)
+  q.counts = q.counts or {}
+  q.counts[counter] = (q.counts[counter] or 0) + (by or 1)
+end
+
+local RECENT_MS = 360000
+
+-- Adds to this minute's figure of each tenant in `amounts`. The member '*' is the whole queue.
+function queues.count_recent(ctx, queue_key, figure, amounts)
+  local key, total = keys.recent(queue_key, figure, ctx.now), 0
+  for tenant, amount in pairs(amounts) do
+    call('ZINCRBY', key, util.int(amount), tenant)
+    total = total + amount
+  end
+  if total > 0 and tonumber(call('ZINCRBY', key, util.int(total), '*')) == total then
+    call('PEXPIRE', key, util.lifetime(ctx, RECENT_MS))
+  end
+end
+
+function queues.count_refusals(ctx, name, tenant, reason, by)
+  local q = queues.load(ctx, name)
+  queues.count(q, 'refused:' .. reason, by)
+  queues.count_recent(ctx, q.key, 'refused', { [tenant] = by })
+end
+
+return queues

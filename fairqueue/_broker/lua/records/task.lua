@@ -1,0 +1,174 @@
+-- A task's record, in the hash `tasks`. `tasks.py` packs and parses the same forms.
+--
+-- Its field there is the task's `ref`: its id, or `id#n` while another task has that id, as the first
+-- try of a retry has. The set `copies:ID` lists those, so the hash is also the index by id.
+-- Lanes, the schedule, leases and reports hold only the ref.
+--
+-- A record is a head, which the scheduler changes, and a tail, which the producer packed.
+-- The tail ends with the payload if that is small. Otherwise it ends with the part of the payload that
+-- outlives a revoke, and the rest, the overflow, is in the hash `payloads`.
+local keys = require('call.keys')
+local packing = require('call.packing')
+
+local call, pack, unpack, sub = redis.call, packing.pack, packing.unpack, string.sub
+
+local tasks = {
+  QUEUED = 1, SCHEDULED = 2, RUNNING = 3,
+  -- It has ended, and the result backend has not been told. It still counts toward the bounds.
+  UNREPORTED = 4,
+  -- The same, but it has dropped its arguments and counts no more.
+  EMPTIED = 5,
+}
+
+-- state, flags, tries, due, seq, deadline, lane
+-- `flags` adds 1 if its rate is charged at its start, and 2 if a worker has had it before.
+-- `tries` counts its losses, and `seq` its arrival in the queue.
+local HEAD = '<BBHddds'
+-- cost, kept, overflow_size, queue, tenant, item, name, extra
+-- `kept` is how many bytes of the payload a report needs, or 0 for all. `item` is '', or 'run/index' in
+-- a fan-out. `extra` is '', or JSON with the fields that few tasks have.
+local TAIL = '<dHIsssss'
+local RECORD = HEAD .. sub(TAIL, 2)
+-- What a producer puts before the tail: eta, deadline, inherited deadline, importance, id, lane.
+-- The inherited deadline is on the clock of Redis, and the other two times on the producer's.
+local REQUEST = '<dddBss' .. sub(TAIL, 2)
+-- The bytes of a head and of a request's front, without their text.
+local HEAD_SIZE, REQUEST_SIZE = 29, 27
+local MOST_INLINE = 1024
+
+-- A producer's request as a task that is not stored yet. `skew` is Redis's clock less the producer's.
+function tasks.from_request(ctx, request, overflow, skew)
+  local eta, deadline, inherited, importance, id, lane, cost, kept, overflow_size, queue, tenant, item, name =
+    unpack(REQUEST, request)
+  if deadline > 0 then
+    deadline = math.max(1, deadline + skew)
+  end
+  if inherited > 0 and (deadline == 0 or inherited < deadline) then
+    deadline = inherited
+  end
+  local tail = sub(request, REQUEST_SIZE + #id + #lane + 1)
+  return {
+    id = id, queue = queue, tenant = tenant, lane = lane, name = name, item = item ~= '' and item,
+    due = eta > 0 and math.max(ctx.now, eta + skew) or ctx.now, deadline = deadline, seq = 0, tries = 0,
+    cost = cost, importance = importance, is_deferred = false, is_redelivered = false,
+    tail = tail, kept = kept, overflow = overflow, overflow_size = overflow_size,
+    size = #tail + overflow_size, ref = false, state = false,
+  }
+end
+
+-- Gives a task that is not stored yet, and came in another form, its tail.
+function tasks.set_payload(task, payload)
+  local is_small = #payload <= MOST_INLINE
+  task.kept, task.overflow = 0, is_small and '' or payload
+  task.overflow_size = #task.overflow
+  task.tail = pack(TAIL, task.cost, 0, #task.overflow, task.queue, task.tenant, task.item or '',
+    task.name, '') .. (is_small and payload or '')
+  task.size = #task.tail + task.overflow_size
+end
+
+-- Nil if there is no such task.
+function tasks.load(ctx, ref)
+  local record = call('HGET', ctx.keys.tasks, ref)
+  ctx.budget = ctx.budget - 1
+  if not record then
+    return nil
+  end
+  local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, tenant, item, name =
+    unpack(RECORD, record)
+  local tail = sub(record, HEAD_SIZE + #lane + 1)
+  return {
+    ref = ref, state = state, queue = queue, tenant = tenant, lane = lane, name = name,
+    item = item ~= '' and item, due = due, deadline = deadline, seq = seq, tries = tries, cost = cost,
+    is_deferred = flags % 2 == 1, is_redelivered = flags >= 2,
+    tail = tail, kept = kept, overflow_size = overflow_size, size = #tail + overflow_size,
+  }
+end
+
+function tasks.id_of(task)
+  return task.id or string.match(task.ref, '^[^#]*')
+end
+
+function tasks.pack(task)
+  local flags = (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
+  return pack(HEAD, task.state, flags, math.min(task.tries, 65535), task.due, task.seq, task.deadline,
+    task.lane) .. task.tail
+end
+
+local function create(ctx, task, record)
+  local ref, number = task.id, ctx.now_us % 1e9
+  while call('HSETNX', ctx.keys.tasks, ref, record) == 0 do
+    number = number + 1 + task.seq
+    ref = string.format('%s#%d', task.id, number)
+  end
+  if ref ~= task.id then
+    call('SADD', keys.copies(ctx, task.id), ref)
+  end
+  if task.overflow_size > 0 then
+    call('HSET', ctx.keys.payloads, ref, task.overflow)
+  end
+  task.ref = ref
+  ctx.budget = ctx.budget - 1 - task.size / 8192
+end
+
+-- Writes the task in this state, and returns its record. A new task gets its ref.
+function tasks.save(ctx, task, state)
+  task.state = state
+  local record = tasks.pack(task)
+  if task.ref then
+    call('HSET', ctx.keys.tasks, task.ref, record)
+  else
+    create(ctx, task, record)
+  end
+  return record
+end
+
+function tasks.read_overflow(ctx, task)
+  if task.overflow_size == 0 then
+    return ''
+  end
+  ctx.budget = ctx.budget - task.overflow_size / 8192
+  return call('HGET', ctx.keys.payloads, task.ref) or ''
+end
+
+function tasks.read_payload(ctx, task)
+  local inline_at = select(-1, unpack(TAIL, task.tail))
+  return sub(task.tail, inline_at) .. tasks.read_overflow(ctx, task)
+end
+
+local function delete_overflow(ctx, ref, size)
+  if size > 0 then
+    call('HDEL', ctx.keys.payloads, ref)
+    ctx.budget = ctx.budget - size / 131072
+  end
+end
+
+-- Cuts the payload down to what a report needs. Returns false if a report needs all of it.
+function tasks.drop_arguments(ctx, task)
+  if task.kept == 0 then
+    return false
+  end
+  local cost, kept, _, queue, tenant, item, name, extra, inline_at = unpack(TAIL, task.tail)
+  task.tail = pack(TAIL, cost, kept, 0, queue, tenant, item, name, extra)
+    .. sub(task.tail, inline_at, inline_at + kept - 1)
+  if task.ref then
+    delete_overflow(ctx, task.ref, task.overflow_size)
+  end
+  task.overflow_size, task.size = 0, #task.tail
+  return true
+end
+
+-- Takes a task that has ended out of the list of its id's copies.
+function tasks.unlist(ctx, ref)
+  local mark = string.find(ref, '#', 1, true)
+  if mark then
+    call('SREM', keys.copies(ctx, sub(ref, 1, mark - 1)), ref)
+  end
+end
+
+function tasks.delete(ctx, ref, overflow_size)
+  call('HDEL', ctx.keys.tasks, ref)
+  delete_overflow(ctx, ref, overflow_size)
+  tasks.unlist(ctx, ref)
+end
+
+return tasks

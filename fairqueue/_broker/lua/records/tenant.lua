@@ -1,0 +1,151 @@
+-- A tenant's record in one queue. It exists while the tenant has work there, a debt or a shed level.
+-- A call reads it once, and `life/commit.lua` writes it once.
+local packing = require('call.packing')
+local rules = require('call.rules')
+local queues = require('records.queue')
+
+local call, pack, unpack, max = redis.call, packing.pack, packing.unpack, math.max
+
+local FORMAT = '<' .. string.rep('d', 23) .. 'BBBBBBs'
+-- The lanes follow. A lane's name is a priority digit and then its line.
+-- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
+local LANE = '<sddddd'
+
+local tenants = { UNLISTED = -1 }
+
+local function blank(q, id)
+  return {
+    -- Its tasks. `staged` ones are in a group that is not admitted yet. `bytes` is for all but `running`.
+    queued = 0, scheduled = 0, staged = 0, unreported = 0, running = 0, bytes = 0, gaps = 0,
+    lanes = {},
+    -- Nanoseconds run over its weight, in the queue's `epoch`; and about how long its next task takes.
+    used = 0, weight = 0, epoch = q.epoch, estimate_us = 0,
+    -- Why it cannot start a task: a deferred rate, a pause, its `max_running`, or its share of the slots.
+    held_until = 0, is_paused = false, is_capped = false, is_at_share = false,
+    -- Its tasks' age counts from no earlier than `since`. Its leases end by `leased_until` unless renewed.
+    since = 0, leased_until = 0,
+    -- What `fairness/index.lua` last put in the queue's sorted sets and sums for it.
+    listed_rank = tenants.UNLISTED, listed_share = 0, listed_oldest = 0, listed_expiry = 0,
+    listed_timer = 0, listed_debt = 0, listed_held = 0, listed_weight = 0, listed_running = 0,
+    is_in_main_line = false, is_waiting = false, is_active = false,
+    -- Fields that few tenants have, stored as JSON. A new one needs no migration.
+    --   lines        for each line but the main one: `used`, `running`, `is_member`, `rank`, `use_rank`
+    --   left_unpaid  what it added to the queue's `unpaid` when its work ran out
+    --   shed, shed_at, shed_until, listed_shed, above, started_at, gap   see `limits/shedding.lua`
+    extra = {},
+
+    -- The rest lasts for one call.
+    q = q, id = id, stored = false, settings = false, is_changed = false, is_placed = true,
+  }
+end
+
+local function parse(t, stored)
+  local paused, capped, at_share, in_main_line, waiting, active, extra, at
+  t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
+    t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
+    t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
+    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running,
+    paused, capped, at_share, in_main_line, waiting, active, extra, at = unpack(FORMAT, stored)
+  t.is_paused, t.is_capped, t.is_at_share = paused == 1, capped == 1, at_share == 1
+  t.is_in_main_line, t.is_waiting, t.is_active = in_main_line == 1, waiting == 1, active == 1
+  t.stored = stored
+  if extra ~= '' then
+    t.extra = cjson.decode(extra)
+  end
+  while at <= #stored do
+    local name, size, gaps, due, seq, deadline
+    name, size, gaps, due, seq, deadline, at = unpack(LANE, stored, at)
+    t.lanes[name] = { size = size, gaps = gaps, due = due, seq = seq, deadline = deadline }
+  end
+end
+
+function tenants.pack(t)
+  local packed = pack(FORMAT,
+    t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
+    t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
+    t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
+    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running,
+    t.is_paused and 1 or 0, t.is_capped and 1 or 0, t.is_at_share and 1 or 0,
+    t.is_in_main_line and 1 or 0, t.is_waiting and 1 or 0, t.is_active and 1 or 0,
+    next(t.extra) and cjson.encode(t.extra) or '')
+  for name, lane in pairs(t.lanes) do
+    packed = packed .. pack(LANE, name, lane.size, lane.gaps, lane.due, lane.seq, lane.deadline)
+  end
+  return packed
+end
+
+function tenants.settings(ctx, t)
+  if not t.settings then
+    t.settings = rules.of_tenant(ctx, t.id)
+  end
+  return t.settings
+end
+
+-- Takes off the tenant's virtual times what the last rebase took off the queue's clocks.
+function tenants.move_to_epoch(t)
+  local q = t.q
+  t.epoch, t.used = q.epoch, max(0, t.used - (q.extra.shift or 0))
+  for line, account in pairs(t.extra.lines or {}) do
+    local totals = q.extra.lines and q.extra.lines[line]
+    account.used = max(0, account.used - (totals and totals.shift or 0))
+  end
+end
+
+-- The tenant, only to be looked at.
+function tenants.peek(ctx, q, id)
+  local t = q.tenants[id]
+  if t then
+    return t
+  end
+  local stored = q.read_ahead and q.read_ahead[id]
+  if not stored and not (q.read_ahead and stored == false) then
+    stored = call('HGET', q.key, id)
+  end
+  t = blank(q, id)
+  if stored then
+    parse(t, stored)
+    if t.epoch ~= q.epoch then
+      tenants.move_to_epoch(t)
+    end
+  elseif ctx.rules then
+    local settings = tenants.settings(ctx, t)
+    t.weight, t.is_paused = settings.weight, settings.paused or false
+  end
+  q.tenants[id] = t
+  ctx.budget = ctx.budget - 3
+  return t
+end
+
+-- Has the tenant indexed again, and written at the end of the call.
+function tenants.touch(t)
+  t.is_placed = false
+  if not t.is_changed then
+    local changed = t.q.changed
+    t.is_changed, changed[#changed + 1] = true, t
+  end
+  return t
+end
+
+-- The tenant, to be changed.
+function tenants.load(ctx, q, id)
+  return tenants.touch(tenants.peek(ctx, q, id))
+end
+
+-- The same for the owner of a task, a lease or a demand, which names its `queue` and `tenant`.
+function tenants.owner_of(ctx, named)
+  return tenants.load(ctx, queues.load(ctx, named.queue, named.tenant), named.tenant)
+end
+
+-- Moves a count of the tenant and of its queue together. The floor matters only after Redis has
+-- evicted a key.
+function tenants.adjust(t, figure, by)
+  local q = t.q
+  local own, total = t[figure] + by, q[figure] + by
+  t[figure], q[figure], t.is_placed = own > 0 and own or 0, total > 0 and total or 0, false
+end
+
+function tenants.can_start(t)
+  return not (t.is_paused or t.is_capped or t.held_until > 0)
+end
+
+return tenants

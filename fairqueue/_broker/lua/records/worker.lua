@@ -1,0 +1,96 @@
+-- A worker's leases: one hash, with one expiry for all of them in `lease-times`.
+-- The worker numbers its leases, and only that worker's id and that number can renew or end one.
+local keys = require('call.keys')
+local packing = require('call.packing')
+local util = require('call.util')
+
+local call = redis.call
+
+-- The field '*' is the worker's own: fence, suspects.
+-- A fetch that names a lease below `fence` was given up by its worker, and starts nothing.
+-- `suspects` counts its tasks that have been lost with a worker too often.
+local OWN_FIELD, OWN = '*', '<dd'
+-- Every other field is a lease: started, billed_us, in_flight, overflow_size, may_repeat, ref, queue,
+-- tenant, lane, item. `in_flight` is how many held its resource at its start. `may_repeat` is 1 if the
+-- task may run again after its worker is lost. The rest is copied from the task, so that a renewal or
+-- a finish does not read that.
+local LEASE = '<dddIBsssss'
+
+local workers = {}
+
+local function parse_lease(number, stored)
+  local started, billed_us, in_flight, overflow_size, may_repeat, ref, queue, tenant, lane, item =
+    packing.unpack(LEASE, stored)
+  return {
+    number = number, started = started, billed_us = billed_us, in_flight = in_flight,
+    overflow_size = overflow_size, may_repeat = may_repeat == 1,
+    ref = ref, queue = queue, tenant = tenant, lane = lane, item = item ~= '' and item,
+  }
+end
+
+-- The worker, with those of the numbered leases that it holds in `leases`.
+function workers.load(ctx, id, numbers)
+  local key = keys.leases(ctx, id)
+  local stored = call('HMGET', key, OWN_FIELD, unpack(numbers))
+  local worker = { id = id, key = key, fence = 0, suspects = 0, leases = {}, writes = {}, deletes = {} }
+  if stored[1] then
+    worker.fence, worker.suspects = packing.unpack(OWN, stored[1])
+  end
+  worker.stored = stored[1] or packing.pack(OWN, 0, 0)
+  for i, number in ipairs(numbers) do
+    worker.leases[number] = stored[i + 1] and parse_lease(number, stored[i + 1]) or nil
+  end
+  return worker
+end
+
+-- The numbers of some of its leases: all of them, if it has about `most` or fewer.
+function workers.lease_numbers(ctx, id, most)
+  local numbers, cursor = {}, '0'
+  repeat
+    local page = call('HSCAN', keys.leases(ctx, id), cursor, 'COUNT', util.int(most))
+    for i = 1, #page[2], 2 do
+      if page[2][i] ~= OWN_FIELD and #numbers < most then
+        numbers[#numbers + 1] = page[2][i]
+      end
+    end
+    cursor = page[1]
+  until cursor == '0' or #numbers >= most
+  return numbers
+end
+
+-- The lease's name among the holders of a resource.
+function workers.holder_name(worker, lease)
+  return worker.id .. '.' .. lease.number
+end
+
+function workers.put_lease(worker, lease)
+  local writes = worker.writes
+  writes[#writes + 1] = lease.number
+  writes[#writes + 1] = packing.pack(LEASE, lease.started, lease.billed_us, lease.in_flight,
+    lease.overflow_size, lease.may_repeat and 1 or 0, lease.ref, lease.queue, lease.tenant, lease.lane,
+    lease.item or '')
+end
+
+function workers.remove_lease(worker, lease)
+  worker.leases[lease.number], worker.deletes[#worker.deletes + 1] = nil, lease.number
+end
+
+function workers.extend(ctx, id)
+  call('ZADD', ctx.keys.lease_times, util.int(ctx.now + ctx.rules.lease), id)
+end
+
+-- `is_alive` says that the worker itself made this call, so any write also extends its leases.
+function workers.save(ctx, worker, is_alive)
+  local own, writes = packing.pack(OWN, worker.fence, worker.suspects), worker.writes
+  if worker.deletes[1] then
+    call('HDEL', worker.key, unpack(worker.deletes))
+  end
+  if writes[1] or own ~= worker.stored then
+    call('HSET', worker.key, OWN_FIELD, own, unpack(writes))
+    if is_alive then
+      workers.extend(ctx, worker.id)
+    end
+  end
+end
+
+return workers

@@ -1,0 +1,28 @@
+-- Moves waiting tasks that the caller has read to the stock Celery lists.
+-- Arguments: any number of: ref, seq, the list's key, the stock message.
+-- Returns how many it moved. It skips a task that has started or ended since it was read.
+local queues = require('records.queue')
+local tasks = require('records.task')
+local commit = require('life.commit')
+local runs = require('life.runs')
+local waiting = require('life.waiting')
+
+return function(ctx, args)
+  local moved = 0
+  for at = 1, #args, 4 do
+    local task = tasks.load(ctx, args[at])
+    if task and waiting.is_waiting(task) and task.seq == tonumber(args[at + 1]) then
+      waiting.take_out(ctx, task, function(t)
+        redis.call('LPUSH', args[at + 2], args[at + 3])
+        tasks.delete(ctx, task.ref, task.overflow_size)
+        queues.count(t.q, 'ejected')
+      end)
+      if task.item then
+        runs.release_item(ctx, task.item, 'n')
+      end
+      moved = moved + 1
+    end
+  end
+  commit.save_all(ctx)
+  return moved
+end

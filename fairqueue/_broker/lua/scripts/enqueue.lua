@@ -1,0 +1,93 @@
+-- Admits a few tasks whole or not at all, charges for them, and stores them.
+-- Arguments
+--   sender, number   a sender's publishes are numbered, so a repeat does nothing
+--   mode             'task' or 'whole' for new work, 'started' for work that is never refused
+--   counts           '1' if a refusal is to be counted
+--   sent_at          the producer's clock
+--   then_of          '' or the fan-out whose `then` this is, which is sent only once
+--   any number of: a task's request, its overflow
+-- Returns nothing if they are accepted, and else the refusal.
+local keys = require('call.keys')
+local queues = require('records.queue')
+local senders = require('records.sender')
+local tasks = require('records.task')
+local admission = require('limits.admission')
+local allowance = require('limits.allowance')
+local arriving = require('life.arriving')
+local commit = require('life.commit')
+
+local call = redis.call
+
+local function demands_of(new_tasks)
+  local demands = {}
+  for _, task in ipairs(new_tasks) do
+    local demand
+    for _, earlier in ipairs(demands) do
+      demand = earlier.queue == task.queue and earlier.tenant == task.tenant and earlier or demand
+    end
+    if not demand then
+      demand = {
+        queue = task.queue, tenant = task.tenant, tasks = 0, bytes = 0, cost = 0,
+        importance = task.importance, tasks_before = 0, bytes_before = 0, t = false,
+      }
+      demands[#demands + 1] = demand
+    end
+    demand.tasks, demand.bytes = demand.tasks + 1, demand.bytes + task.size
+    demand.cost = demand.cost + task.cost
+    demand.importance, task.demand = math.min(demand.importance, task.importance), demand
+  end
+  return demands
+end
+
+local function add_earlier_demands(demands)
+  local last_of = {}
+  for _, demand in ipairs(demands) do
+    local last = last_of[demand.queue]
+    if last then
+      demand.tasks_before = last.tasks_before + last.tasks
+      demand.bytes_before = last.bytes_before + last.bytes
+    end
+    last_of[demand.queue] = demand
+  end
+  return demands
+end
+
+return function(ctx, args)
+  local sender, number, mode, then_of = args[1], tonumber(args[2]), args[3], args[6]
+  local callback = then_of ~= '' and keys.run(ctx, then_of, 'then')
+  if senders.is_repeat(ctx, sender, number) or callback and call('EXISTS', callback) == 0 then
+    return nil
+  end
+  local new_tasks, skew = {}, ctx.now - args[5]
+  for at = 7, #args, 2 do
+    new_tasks[#new_tasks + 1] = tasks.from_request(ctx, args[at], args[at + 1], skew)
+  end
+  local demands = demands_of(new_tasks)
+  local charges = admission.charges_for(ctx, demands)
+
+  local refused = mode ~= 'started' and admission.find_refusal(ctx, demands, charges, mode == 'whole')
+  if refused then
+    refused = admission.find_lasting_refusal(ctx, add_earlier_demands(demands), charges, mode == 'whole')
+      or refused
+    if args[4] == '1' then
+      queues.count_refusals(ctx, refused.t.q.name, refused.t.id, refused.reason, 1)
+    end
+    commit.save_all(ctx)
+    return admission.reply(ctx, refused)
+  end
+
+  -- On a full Redis this first write fails, and nothing has happened.
+  senders.note(ctx, sender, number)
+  if callback then
+    call('DEL', callback)
+  end
+  admission.pay(charges)
+  for _, task in ipairs(new_tasks) do
+    local t = task.demand.t
+    local q = t.q
+    q.accepted, q.produced_at, q.producer_policy = q.accepted + 1, ctx.now, ctx.rules.policy
+    task.is_deferred = allowance.is_deferred(ctx, t.settings)
+    arriving.arrive(ctx, t, task)
+  end
+  commit.save_all(ctx)
+end

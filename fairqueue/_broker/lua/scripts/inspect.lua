@@ -1,0 +1,32 @@
+-- Reads one queue at one instant.
+-- Arguments: queue; the age from which a tenant is late; how many of the oldest tenants to name.
+-- Returns JSON:
+--   now, record, counts   the record is JSON in its turn, and the counts are name, number, name, number
+--   late, oldest          how many tenants are late; tenant, time, tenant, time
+--   due_count, due        tasks that are due but still in the schedule; the tenants and times of the first
+--   tenant_count, shed, reports
+local keys = require('call.keys')
+local util = require('call.util')
+local describing = require('records.describing')
+local queues = require('records.queue')
+
+local call, int = redis.call, util.int
+
+return function(ctx, args)
+  local q, last = queues.load(ctx, args[1]), args[3] - 1
+  local function key(part)
+    return keys.of_queue(q.key, part)
+  end
+  local due = call('ZRANGEBYSCORE', key('scheduled'), '-inf', int(ctx.now), 'WITHSCORES', 'LIMIT', 0, 100)
+  for i = 1, #due, 2 do
+    due[i] = string.match(due[i], '^%S+ (%S+)')
+  end
+  return cjson.encode({
+    now = ctx.now, record = describing.as_json(q), counts = call('HGETALL', key('counts')),
+    late = call('ZCOUNT', key('oldest'), '-inf', int(ctx.now - args[2])),
+    oldest = call('ZRANGE', key('oldest'), 0, last, 'WITHSCORES'),
+    due_count = call('ZCOUNT', key('scheduled'), '-inf', int(ctx.now)), due = due,
+    tenant_count = math.max(0, call('HLEN', q.key) - 1 - call('ZCARD', key('debtors'))),
+    shed = call('ZREVRANGE', key('shed'), 0, last), reports = call('LLEN', key('reports')),
+  })
+end

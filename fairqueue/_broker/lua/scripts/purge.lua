@@ -1,0 +1,97 @@
+-- Revokes some of the waiting tasks of a queue, or of one tenant in it.
+-- Arguments: queue; tenant or ''; the cursors that the last call returned, at first all '0'.
+-- Returns {how many it revoked, then the cursors over groups, tenants and the schedule}.
+-- A cursor is '' when its pass is complete.
+local keys = require('call.keys')
+local queues = require('records.queue')
+local tasks = require('records.task')
+local tenants = require('records.tenant')
+local commit = require('life.commit')
+local dropping = require('life.dropping')
+local groups = require('life.groups')
+local lanes = require('life.lanes')
+local runs = require('life.runs')
+local waiting = require('life.waiting')
+
+local call = redis.call
+
+local function revoke(ctx, t, task)
+  local run = task.item and runs.of_item(ctx, task.item)
+  if run then
+    run.state.cancelled = true
+  end
+  dropping.drop(ctx, t, task, 'revoked')
+end
+
+-- The page is read again if the budget ran out on it.
+local function cursor_after(ctx, page, cursor)
+  if ctx.budget <= 0 then
+    return cursor
+  end
+  return page[1] == '0' and '' or page[1]
+end
+
+local function cancel_groups(ctx, q, tenant, cursor)
+  local page = call('ZSCAN', ctx.keys.groups, cursor, 'COUNT', '20')
+  for i = 1, #page[2], 2 do
+    local stored = call('GET', keys.group(ctx, page[2][i]))
+    local state = stored and cjson.decode(stored)
+    local is_named = state and state.queue == q.name and state.tenant == (tenant or state.tenant)
+    if is_named and state.phase == 'committed' then
+      local run = state.run and runs.load(ctx, state.run)
+      groups.load(ctx, page[2][i]).state.cancelled = true
+      if run then
+        run.state.cancelled = true
+      end
+    end
+  end
+  return cursor_after(ctx, page, cursor)
+end
+
+local function empty_lanes(ctx, q, tenant, cursor)
+  local page = tenant and { '0', { tenant } } or call('HSCAN', q.key, cursor, 'COUNT', '20')
+  for i = 1, #page[2], 2 do
+    local t = ctx.budget > 0 and page[2][i] ~= queues.FIELD and tenants.load(ctx, q, page[2][i])
+    if t and not next(t.lanes) then
+      ctx.budget = ctx.budget + 3 -- Or a page of tenants that are done could use the whole budget.
+    end
+    while t and ctx.budget > 0 and next(t.lanes) do
+      local task = lanes.pop(ctx, t, next(t.lanes), 'LPOP')
+      if task then
+        revoke(ctx, t, task)
+      end
+    end
+  end
+  return cursor_after(ctx, page, cursor)
+end
+
+local function empty_schedule(ctx, q, tenant, cursor)
+  local key = keys.of_queue(q.key, 'scheduled')
+  local page = call('ZSCAN', key, cursor, 'MATCH', waiting.schedule_pattern(tenant), 'COUNT', '50')
+  for i = 1, #page[2], 2 do
+    local task = ctx.budget > 0 and tasks.load(ctx, waiting.ref_in(page[2][i]))
+    if task and task.state == tasks.SCHEDULED then
+      waiting.take_out(ctx, task, function(t)
+        revoke(ctx, t, task)
+      end)
+    end
+  end
+  return cursor_after(ctx, page, cursor)
+end
+
+return function(ctx, args)
+  local q, tenant = queues.load(ctx, args[1]), args[2] ~= '' and args[2]
+  local groups_at, tenants_at, schedule_at = args[3], args[4], args[5]
+  if groups_at ~= '' then
+    groups_at = cancel_groups(ctx, q, tenant, groups_at)
+  elseif tenants_at ~= '' then
+    tenants_at = empty_lanes(ctx, q, tenant, tenants_at)
+  elseif schedule_at ~= '' then
+    schedule_at = empty_schedule(ctx, q, tenant, schedule_at)
+  end
+  -- A cancelled group gives up its tasks in steps, so the pass over groups stays until it has.
+  if commit.save_all(ctx) then
+    groups_at = args[3] ~= '' and args[3] or '0'
+  end
+  return { q.counts and q.counts.revoked or 0, groups_at, tenants_at, schedule_at }
+end
