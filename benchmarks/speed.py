@@ -107,7 +107,7 @@ def seconds_behind_expired(server):
         broker.clock = None
         task.delay("tenant")
         (_, _, freed), _, (_, _, started) = rig.wait_for_runs(3)
-        wait_for(lambda: not rig.redis.exists("{fq}:reporting"))
+        wait_for(lambda: not rig.redis.exists("{fq}:2:reporting"))
         return started - freed, time.time() - freed, results[-1].state
 
 

@@ -91,19 +91,19 @@ class Group:
         self._id = self._id or secrets.token_hex(12)
         started, home = self._mode == "started", tuple(map(escape, self._home))
         for words in itertools.islice(self._demand_steps(), self._reserved, None):
-            step = self._id, self._reserved, self._mode, *home
+            step: list[Argument] = [self._id, self._reserved, self._mode, *home]
             reply = broker.run("reserve", *step, *words, despite_full=started)
             if isinstance(reply, list):
                 self.abort(broker)
                 return self._find_lasting_refusal(broker) or Verdict.parse(reply)
             self._require_open(reply)
             self._reserved += 1
-        for before, words in self._upload_steps():
+        for before, parts in self._upload_steps():
             if before >= self._uploaded:
                 self._require_open(
-                    broker.run("upload", self._id, before, *words, despite_full=started)
+                    broker.run("upload", self._id, before, *parts, despite_full=started)
                 )
-                self._uploaded = before + len(words) // 2
+                self._uploaded = before + len(parts) // 2
         return None
 
     def commit(self, broker: Broker, header: list[Argument], run: RunOptions | None) -> None:

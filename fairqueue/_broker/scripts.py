@@ -72,7 +72,7 @@ def needed_by(*names: str) -> list[str]:
     return found
 
 
-def _joined(names: list[str]) -> str:
+def joined(names: list[str]) -> str:
     modules = (f"sources['{name}'] = function()\n{_modules()[name]}end\n" for name in names)
     return _LOADER + "".join(modules)
 
@@ -84,14 +84,14 @@ def _sha(text: str) -> str:
 @cache
 def script(name: str, access: Access) -> Script:
     first = _HARMLESS_WRITE if access == "drains" else ""
-    source = f"{_joined(needed_by('call.main', f'scripts.{name}'))}{first}return run(KEYS, ARGV)\n"
+    source = f"{joined(needed_by('call.main', f'scripts.{name}'))}{first}return run(KEYS, ARGV)\n"
     return Script(source.encode(), _sha(source).encode())
 
 
 @cache
 def library() -> Library:
     """It is named by its digest, so that two releases can share a server."""
-    body = _joined(list(_modules()))
+    body = joined(list(_modules()))
     name = f"fairqueue_{_sha(body)[:12]}"
     functions = {access: f"{name}_{access}" for access in _FLAGS}
     registrations = "".join(
@@ -103,5 +103,5 @@ def library() -> Library:
     return Library(source.encode(), {access: text.encode() for access, text in functions.items()})
 
 
-def module_names() -> list[str]:
-    return list(_modules())
+def script_names() -> list[str]:
+    return [name.removeprefix("scripts.") for name in _modules() if name.startswith("scripts.")]

@@ -71,4 +71,4 @@ def test_flower_sees_tasks_and_revokes_them_and_shows_the_queue_as_empty(fleet, 
     (queue,) = wait_for(lambda: api("workers?refresh=1") and api("queues/length")["active_queues"])
     assert (queue["name"], queue["messages"], fleet.queue().scheduled) == ("celery", 0, 1)
     assert api(f"task/revoke/{waiting.id}", b"")
-    wait_for(lambda: fleet.redis.zscore("{fq}:revoked", waiting.id) or waiting.ready())
+    wait_for(lambda: fleet.redis.zscore("{fq}:2:revoked", waiting.id) or waiting.ready())

@@ -87,7 +87,7 @@ def test_a_group_is_admitted_whole_or_leaves_nothing(world, size):
     group = [world.new_task("a")] + [world.new_task("b") for _ in range(size - 1)]
     assert world.publish(group, whole=True).tenant == "b"
     assert world.start() == []
-    assert not world.redis.keys("*batch*")
+    assert not world.redis.keys(world.key("g:*"))
     assert world.publish(group[:-1], whole=True) is None
     started = world.start(size)
     assert [t.id for t in started if t.tenant == "b"] == [t.task_id for t in group[1:-1]]
@@ -115,7 +115,7 @@ def test_work_that_can_never_fit_a_bound_is_not_told_to_retry(world, policy, siz
     assert isinstance(error, CostTooHigh) and re.search(says, str(error))
     assert (error.retry_after, error.retry_at, error.headers()) == (None, None, {})
     assert world.counts() == {f"refused:{error.reason}": 1}
-    assert not world.redis.keys("*batch*")
+    assert not world.redis.keys(world.key("g:*"))
 
 
 @pytest.mark.parametrize(
@@ -150,28 +150,60 @@ def test_a_refusal_that_lasts_comes_before_one_that_passes(world, passing, lasti
     assert (type(error), error.tenant) == (CostTooHigh, "b")
 
 
-def test_a_staged_group_is_out_of_sight_and_expires_if_its_producer_dies(world):
-    batch = Batch(whole=True)
-    for _ in range(250):
-        batch.add(world.broker, [world.new_task()])
-    assert world.redis.keys("*batch*")
-    assert world.start() == []
+def test_a_group_that_is_too_large_is_refused_before_any_of_it_is_stored(world, monkeypatch):
+    world.configure(defaults={"max_queued": 1})
+    run, scripts = world.broker.run, set()
+
+    def noting(name, *arguments, **options):
+        scripts.add(name)
+        return run(name, *arguments, **options)
+
+    monkeypatch.setattr(world.broker, "run", noting)
+    assert world.publish([world.new_task() for _ in range(1000)], whole=True).reason == "cost"
+    assert "reserve" in scripts and not scripts & {"upload", "enqueue"}
+
+
+def test_a_staged_group_counts_unseen_and_is_given_back_if_its_producer_dies(world, monkeypatch):
+    world.configure(defaults={"max_queued": 250, "quota": "250/day"})
+    lose_reply_of(world, monkeypatch, "upload")
+    with pytest.raises(redis.ConnectionError):
+        world.fill(250)
+    world.configure(defaults={"max_queued": 250})
+    assert (world.start(), world.send().reason) == ([], "tenant_full")
+    world.configure(defaults={"max_queued": 250, "quota": "250/day"})
+    world.pass_time(61)
+    world.assert_clean()
+    world.fill(250)
+
+
+def test_a_group_that_redis_lost_part_of_is_not_accepted(world, monkeypatch):
+    run = world.broker.run
+
+    def evicting(name, *arguments, **options):
+        if name == "commit_group":
+            world.redis.delete(*world.redis.keys(world.key("g:*:tasks")))
+        return run(name, *arguments, **options)
+
+    monkeypatch.setattr(world.broker, "run", evicting)
+    with pytest.raises(redis.ResponseError, match="None of it was accepted"):
+        world.fill(150)
+    world.pass_time(61)
     world.assert_clean()
 
 
-def test_a_group_that_redis_lost_part_of_is_not_accepted(world):
-    batch = Batch(whole=True)
-    for _ in range(150):
-        batch.add(world.broker, [world.new_task()])
-    world.redis.delete(*world.redis.keys("*batch*"))
-    with pytest.raises(redis.ResponseError, match="none of it was accepted"):
-        batch.commit(world.broker)
+def test_a_wide_group_that_its_last_tenant_refuses_costs_the_others_nothing(world):
+    world.configure(defaults={"quota": "1/day"})
+    names = [f"t{n}" for n in range(scaled(300, 90))]
+    world.send(names[-1])
+    assert world.publish(map(world.new_task, names), whole=True).tenant == names[-1]
+    assert world.publish(map(world.new_task, names[:-1]), whole=True) is None
+    assert len(world.drain()) == len(names)
     world.assert_clean()
 
 
 def test_many_tasks_added_at_once_are_staged_in_parts(world):
     batch, size = Batch(whole=True), scaled(9000, 300)
-    batch.add(world.broker, [world.new_task() for _ in range(size)])
+    batch.add([world.new_task() for _ in range(size)])
     assert batch.commit(world.broker) is None
     assert world.queue()["queued"] == size
 
@@ -189,11 +221,13 @@ def lose_reply_of(world, monkeypatch, script):
     monkeypatch.setattr(world.broker, "run", lossy)
 
 
-@pytest.mark.parametrize(("size", "script"), [(1, "enqueue"), (250, "enqueue"), (250, "stage")])
+@pytest.mark.parametrize(
+    ("size", "script"), [(1, "enqueue"), (250, "reserve"), (250, "upload"), (250, "commit_group")]
+)
 def test_a_repeat_after_a_lost_reply_enqueues_and_charges_once(world, monkeypatch, size, script):
     world.configure(defaults={"quota": f"{size + 1}/day"})
     batch = Batch(whole=True)
-    batch.add(world.broker, [world.new_task() for _ in range(size)])
+    batch.add([world.new_task() for _ in range(size)])
     lose_reply_of(world, monkeypatch, script)
     with pytest.raises(redis.ConnectionError):
         batch.commit(world.broker)
@@ -203,7 +237,7 @@ def test_a_repeat_after_a_lost_reply_enqueues_and_charges_once(world, monkeypatc
 
 
 def test_workers_finish_a_group_whose_producer_died_after_the_commit(world, monkeypatch):
-    lose_reply_of(world, monkeypatch, "enqueue")
+    lose_reply_of(world, monkeypatch, "commit_group")
     with pytest.raises(redis.ConnectionError):
         world.fill(450)
     world.assert_balanced()

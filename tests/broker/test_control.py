@@ -5,10 +5,9 @@ import random
 
 import pytest
 
-from fairqueue._broker import admin, leasing, moving, runs
-from fairqueue._broker.publishing import RunOptions
+from fairqueue._broker import admin, leasing, moving, runs, scripts
+from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.rules import layer_to_json
-from fairqueue._broker.scripts import script_parts
 from fairqueue._policy.model import TenantPolicy
 from tests.support.virtual import scaled
 
@@ -71,7 +70,8 @@ def test_a_new_policy_frees_deferred_work(world):
     world.fill(3)
     world.start(3)
     world.configure()
-    leasing.recheck_held(world.broker, "q")
+    leasing.recheck(world.broker, ["q"])
+    world.sweep(insist=False)
     assert len(world.start(3)) == 2
 
 
@@ -172,10 +172,11 @@ CHOICES = {
 
 def test_python_and_lua_merge_the_layers_alike(world):
     draw = random.Random(1)
-    includes = [
-        text for path, text in script_parts("pause_queue").items() if path.stem in ("base", "rules")
-    ]
-    probe = "\n".join([*includes, "return encode(settings_of(take()))"])
+    probe = scripts.joined(scripts.needed_by("call.main")) + """
+        local function settings_of(ctx, args)
+          return cjson.encode(require('call.rules').of_tenant(ctx, args[1]))
+        end
+        return require('call.main').run(function() return settings_of end, KEYS[1], ARGV)"""
 
     def layer(*plans):
         choices = CHOICES | ({"plan": plans} if plans else {})
@@ -193,5 +194,5 @@ def test_python_and_lua_merge_the_layers_alike(world):
             admin.reset_override(world.broker, name)
             admin.set_override(world.broker, name, top)
             digest = world.broker.current_rules().digest
-            merged = json.loads(world.redis.eval(probe, 1, world.key("meta"), "", digest, name))
+            merged = json.loads(world.redis.eval(probe, 1, world.key("meta"), name, "", "", digest))
             assert merged == layer_to_json(world.policy._tenant(name, top))

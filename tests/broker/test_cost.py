@@ -55,7 +55,7 @@ def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
     assert world.counts()["expired"] > 800
     assert admin.purge(world.broker, "q") > 2400
     world.assert_clean()
-    assert set(most_commands) > {"enqueue", "advance", "fetch", "renew", "sweep", "purge"}
+    assert set(most_commands) > {"reserve", "step_group", "fetch", "renew", "sweep", "purge"}
     assert max(most_commands.values()) < 1500, most_commands
 
 
@@ -72,4 +72,5 @@ def test_a_raised_limit_lets_a_crowd_of_callers_in_by_steps(world, most_commands
 @pytest.mark.short
 def test_every_script_compiles(world):
     for name in script_names():
-        assert world.redis.script_load(script(name).source).encode() == script(name).sha
+        source, sha = script(name, "drains")
+        assert world.redis.script_load(source).encode() == sha

@@ -1,6 +1,5 @@
 """The known traps of fair queuing that is billed afterwards."""
 
-import json
 from collections import Counter
 
 import pytest
@@ -74,9 +73,9 @@ def test_a_tenant_is_forgotten_once_its_debt_is_passed(world):
     world.fill(40, "steady", 0.5)
     pool = Pool(world, 1)
     play(world, pool, 3)
-    assert world.tenant("once")["used"] >= 2_000_000
+    assert world.tenant("once")["used"] >= 2_000_000_000
     play(world, pool, 6)
-    assert not world.tenant("once")
+    assert not world.redis.hexists(world.key("q:q"), "once")
 
 
 def test_a_drain_forgets_even_the_deepest_debtors(world):
@@ -93,14 +92,14 @@ def test_newcomers_are_served_in_the_order_that_they_came(world):
 
 
 def test_shares_hold_across_rebases(world):
-    # At these weights the clock reaches its rebase in about five hours.
+    # At these weights the clock reaches its rebase in about 40 minutes.
     world.configure(tenants={"a": {"weight": 0.001}, "b": {"weight": 0.003}})
     world.fill(60, "a")
     world.fill(120, "b")
     served = Counter()
     for _ in range(120):
         (task,) = world.start(1)
-        world.t += 3000
+        world.t += 400
         world.finish(task)
         served[task.tenant] += 1
     assert world.queue()["epoch"] >= 4
@@ -110,9 +109,11 @@ def test_shares_hold_across_rebases(world):
 
 
 def test_a_rebase_reaches_every_tenant_in_steps(world):
+    # This takes the clock to half a second before its rebase.
     world.send("first")
-    world.drain()
-    world.redis.set(world.key("q:q"), json.dumps(world.queue() | {"clock": 2**44 - 1000}))
+    (first,) = world.start()
+    world.t = 2**51 / 1e9 - 0.5
+    world.finish(first)
     names = [f"t{n}" for n in range(scaled(200, 60))]
     world.publish([world.new_task(name) for name in names * 2], whole=True)
     pool = []

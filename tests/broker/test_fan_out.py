@@ -3,7 +3,7 @@
 import pytest
 
 from fairqueue._broker import runs
-from fairqueue._broker.publishing import RunOptions
+from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.rules import ms
 from tests.support.virtual import EPOCH, Pool, play, scaled
 

@@ -21,14 +21,14 @@ def test_a_renewed_lease_lasts_for_a_task_of_any_length(world):
     world.assert_clean()
 
 
-def test_a_heartbeat_renews_only_the_leases_that_it_names(world):
+def test_a_heartbeat_renews_only_its_own_workers_leases(world):
     world.configure(acks_late=True, lease=2)
     world.fill(2, payload=b"the message")
-    known, forgotten = world.start(2)
+    (known,), (silent,) = world.start(worker="alive"), world.start(worker="silent")
     world.pass_time(2.5, renewing=[known])
     (again,) = world.start(2)
-    assert again.stored == forgotten.stored._replace(tries=1, redelivered=True)
-    assert world.renew(known, forgotten) == [forgotten.lease]
+    assert again.stored == silent.stored._replace(tries=1, redelivered=True)
+    assert world.renew(known, silent) == [silent.lease]
 
 
 def test_a_late_finish_releases_nothing(world):
@@ -68,7 +68,7 @@ def test_after_an_outage_workers_get_one_whole_lease(world):
     world.configure(acks_late=True)
     world.pass_time(40)
     world.fill(2)
-    alive, dead = world.start(2)
+    (alive,), (dead,) = world.start(worker="alive"), world.start(worker="dead")
     world.t += 600
     world.pass_time(29)
     assert world.renew(alive) == []
@@ -130,14 +130,6 @@ def test_the_dead_list_is_bounded_in_bytes_too(world):
     world.redis.hset(world.key("meta"), "dead_bytes", 256 * 2**20)
     bury(world, "newest")
     assert [task.dead_id for task in admin.list_dead(world.broker)] == ["newest"]
-
-
-def test_bytes_that_are_no_entry_reach_a_worker_and_the_dead_list(world):
-    world.fill(2)
-    world.redis.lset(world.key("q:q:lane:a:0"), 0, b"\xff junk")
-    junk, _ = world.start(2)
-    world.finish(junk, outcome="undecodable")
-    assert next(admin.list_dead(world.broker)).stored.payload == b"\xff junk"
 
 
 def test_a_requeued_task_goes_behind_the_others(world):

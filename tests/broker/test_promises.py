@@ -104,7 +104,7 @@ class Model:
     def __init__(self, world, draw):
         self.world, self.draw = world, draw
         self.waiting, self.running, self.accepted = defaultdict(list), [], 0
-        self.doomed, self.ended, self.refused = set(), [], Counter()
+        self.ended, self.refused = [], Counter()
         tenants = {name: {"max_queued": bound} for name, bound in self.BOUNDS.items()}
         world.configure(True, tenants=tenants, queues={"q": {"max_queued": self.QUEUE_BOUND}})
 
@@ -138,15 +138,10 @@ class Model:
 
     def start(self):
         started = self.world.start(1)
-        for _, task_id in self.world.reports():
-            assert task_id in self.doomed
-            self.ended.append(task_id)
-            for line in self.waiting.values():
-                line[:] = [row for row in line if row[2] != task_id]
         assert started or not any(self.waiting.values())
         for task in started:
             row = min(self.waiting[task.tenant])
-            assert task.id == row[2] and task.id not in self.doomed
+            assert task.id == row[2]
             self.waiting[task.tenant].remove(row)
             self.running.append((task, row))
 
@@ -163,8 +158,10 @@ class Model:
 
     def revoke(self):
         if line := self.waiting[self.draw.choice("abc")]:
-            self.doomed.add(task_id := self.draw.choice(line)[2])
+            task_id = line.pop(self.draw.randrange(len(line)))[2]
             admin.revoke(self.world.broker, [task_id])
+            assert self.world.reports() == [("revoked", task_id)]
+            self.ended.append(task_id)
 
 
 @pytest.mark.short

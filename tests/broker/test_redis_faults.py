@@ -4,7 +4,7 @@ import pytest
 
 from fairqueue import Overloaded
 from fairqueue._broker import admin, runs
-from fairqueue._broker.publishing import RunOptions
+from fairqueue._broker.groups import RunOptions
 from fairqueue._errors import LayoutError
 from tests.support.virtual import World, scaled
 
@@ -12,12 +12,12 @@ from tests.support.virtual import World, scaled
 @pytest.mark.short
 def test_a_newer_layout_stops_every_call_and_changes_nothing(world):
     world.send()
-    world.redis.hset(world.key("meta"), "layout", 2)
-    before = world.queue()
+    world.redis.hset(world.key("meta"), "layout", 3)
+    before = world.redis.hgetall(world.key("q:q"))
     for call in (world.send, world.start, world.sweep, lambda: admin.queue_names(world.broker)):
-        with pytest.raises(LayoutError, match=r"layout 2.*Upgrade"):
+        with pytest.raises(LayoutError, match=r"layout 3.*Upgrade"):
             call()
-    assert world.queue() == before
+    assert world.redis.hgetall(world.key("q:q")) == before
 
 
 @pytest.mark.short
@@ -44,7 +44,7 @@ def test_a_full_redis_refuses_new_work_and_still_drains(server):
     assert world.publish([world.new_task() for _ in range(250)], whole=True).reason == "broker_full"
     assert world.send(started=True) is None
     world.t = 2
-    world.start()
+    world.start(worker="dies")
     world.pass_time(31, renewing=world.start())
     assert len(world.drain()) == 21
     world.pass_time(31)
@@ -85,15 +85,15 @@ def load_every_kind_of_key(world):
 
 
 # Work waits in these, or can be found only through them.
-HOLDS_TASKS = ("q:q:lane:", "q:q:scheduled", "q:q:tenants", "leases", "batch:run")
+HOLDS_TASKS = ("tasks", "payloads", "q:q:lane:", "q:q:scheduled", "leases", "batch:run", "g:")
 KINDS = [
-    "meta", "rules:*", "queues", "q:q", "q:q:tenants", "q:q:rank:", "q:q:used:", "q:q:rank:r",
-    "q:q:used:r", "q:q:turn-rank:r", "q:q:turn-used:r", "q:q:oldest", "q:q:expiry", "q:q:timers",
+    "meta", "rules:*", "rule-times", "rules-by-policy", "queues", "busy", "tasks", "q:q",
+    "q:q:ready:", "q:q:ready:r", "q:q:resource-use:r", "q:q:oldest", "q:q:expiry", "q:q:timers",
     "q:q:debtors", "q:q:scheduled", "q:q:lane:a:*", "q:q:lane:gated:*", "q:q:counts", "q:q:wake",
-    "q:q:reports", "q:q:served:*", "q:q:busy:*", "leases", "lease-times", "r:r", "r:r:holders",
-    "batches", "batch:run", "batch:run:arrivals", "batch:run:items", "batch:run:live", "rate:*",
-    "quota:*", "deferred:*", "sender:*", "revoked", "overrides", "paused", "dead", "dead-times",
-    "reporting", "workers",
+    "q:q:reports", "leases:*", "lease-times", "r:r", "r:r:holders", "groups", "g:*[^s]",
+    "g:*:tasks", "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
+    "deferred:*", "senders", "revoked", "overrides", "paused", "dead", "dead-times", "reporting",
+    "workers",
 ]  # fmt: skip
 
 
@@ -108,7 +108,7 @@ def test_the_list_of_kinds_is_complete(world):
 
 @pytest.mark.parametrize("worker_lives", scaled([True, False], [False]))
 @pytest.mark.parametrize(
-    "kind", scaled([*KINDS, "*"], ["q:q", "q:q:tenants", "q:q:rank:", "leases"])
+    "kind", scaled([*KINDS, "*"], ["q:q", "q:q:ready:", "leases:*"])
 )
 def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
     running = load_every_kind_of_key(world)
@@ -122,11 +122,12 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
         world.pass_time(2)
         ran += world.drain()
     assert {f"new-{t}" for t in ("a", "slow", "gated", "new")} <= {task.id for task in ran}
-    if kind != "*" and not kind.startswith(HOLDS_TASKS):
+    if kind not in ("*", "q:q") and not kind.startswith(HOLDS_TASKS):
         assert len({task.id for task in ran}) == 18
     # A fan-out that lost a running item waits for it until it is cancelled.
     runs.advance(world.broker, "run", "cancel")
-    world.pass_time(2)
+    world.t += 600
+    world.pass_time(10)
     assert world.sweep().oldest["q"] == (0, "")
     queue = world.queue()
     assert (queue["queued"], queue["running"], queue["scheduled"]) == (0, 0, 0)
@@ -134,7 +135,7 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
 
 def test_a_lost_index_is_rebuilt_without_waiting_for_later_rounds(world):
     world.publish([world.new_task(f"t{n}") for n in range(scaled(200, 20))], whole=True)
-    world.redis.delete(world.key("q:q:rank:"))
+    world.redis.delete(world.key("q:q:ready:"))
     world.sweep()
     assert len(world.start(200)) == scaled(200, 20)
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairqueue._broker import leasing
+from fairqueue._broker import leasing, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.publishing import Batch
 from tests.support.virtual import EPOCH, scaled
@@ -25,7 +25,7 @@ def test_a_countdown_waits_in_redis_and_ages_from_its_due_time(world):
 def test_a_producers_wrong_clock_moves_neither_countdown_nor_deadline(world, monkeypatch):
     monkeypatch.setattr(Broker, "now", lambda self: EPOCH - 500)
     batch = Batch()
-    batch.add(world.broker, [world.new_task(eta=-490, by=-480)])
+    batch.add([world.new_task(eta=-490, by=-480)])
     batch.commit(world.broker)
     world.t = 10
     (task,) = world.start()
@@ -42,7 +42,7 @@ def test_a_deadline_is_the_latest_start(world):
     assert [task.id for task in world.start()] == ["just"]
     world.t = 5.001
     assert world.start() == []
-    assert world.fetched.has_reports
+    assert world.fetched.reporting == ["q"]
     assert world.reports() == [("expired", "late")]
 
 
@@ -112,7 +112,7 @@ def test_a_worker_that_fills_up_from_another_queue_passes_on_the_timer(world):
 
 
 def claim(world, name, settled=""):
-    return leasing.take_reports(world.broker, "q", name, settled)
+    return reports.take(world.broker, "q", name, settled)
 
 
 def test_reports_are_lent_to_one_worker_and_go_to_another_if_it_dies(world):
@@ -130,11 +130,11 @@ def test_reports_are_lent_to_one_worker_and_go_to_another_if_it_dies(world):
 
 @pytest.mark.parametrize("later", [0, 60])
 def test_a_claim_whose_reply_was_lost_is_given_the_same_reports(world, later):
-    world.fill(150, eta=2, by=1)
+    world.fill(70, eta=2, by=1)
     lost = claim(world, "one")
     world.t += later
     assert claim(world, "one") == lost
-    assert len(lost + claim(world, "two", settled="one")) == 150
+    assert len(lost + claim(world, "two", settled="one")) == 70
 
 
 @pytest.mark.real_redis

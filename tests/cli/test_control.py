@@ -53,7 +53,7 @@ def test_tenant_set_show_and_reset(desk):
 def test_bad_input_changes_nothing_and_says_why(desk, words, code, advice):
     desk.setup({"queues": {"stock": {"enabled": False}}})
     assert advice in desk.run(*words, code=code)
-    assert desk.fleet.redis.exists("{fq}:overrides", "{fq}:queues") == 0
+    assert desk.fleet.redis.exists("{fq}:overrides", "{fq}:2:queues") == 0
 
 
 @pytest.mark.parametrize("target", [("--tenant", "acme"), ("--queue", "celery")])

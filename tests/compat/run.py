@@ -59,7 +59,7 @@ def run_suite(archive, side):
         command = [sys.executable, "-m", "pytest", *options, *SUITES, *sys.argv[1:]]
         with open(CACHE / f"compat-{side}.log", "w") as log:
             subprocess.run(command, cwd=root, env=os.environ | env, stdout=log, stderr=log)
-        if side == "fairqueue" and not redis.Redis.from_url(server.url).exists("{fq}:q:celery"):
+        if side == "fairqueue" and not redis.Redis.from_url(server.url).exists("{fq}:2:q:celery"):
             sys.exit("fairqueue was not attached, so there is nothing to compare")
         outcomes = {}
         for case in ElementTree.parse(root / "results.xml").iter("testcase"):

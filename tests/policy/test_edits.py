@@ -209,7 +209,7 @@ def test_calls_go_on_while_a_large_policy_is_read_and_find_its_rules_stored(
     wait_for(lambda: "Reloaded the policy" in caplog.text)
     assert len(readers) == 1 and readers[0] is not threading.current_thread()
     digest = fleet.fq._broker.current_rules().digest.decode()
-    assert fleet.redis.hexists(f"{{fq}}:rules:{digest}", "top")
+    assert fleet.redis.hexists(f"{{fq}}:2:rules:{digest}", "top")
     assert fleet.queue().tenants["t1"].weight == 2
 
 

@@ -325,5 +325,5 @@ def test_with_fleet_rate_limits_only_the_broker_holds_a_task_back(fleet):
     assert tasks.add.delay(1, 1).get(30) == 2
     fleet.drained()
     # The broker forgets that start, which a limit in the worker would remember for an hour.
-    assert fleet.redis.delete(*fleet.redis.keys("{fq}:r:*"))
+    assert fleet.redis.delete(*fleet.redis.keys("{fq}:2:r:*"))
     assert tasks.add.delay(2, 2).get(30) == 4

@@ -130,7 +130,7 @@ def test_a_live_task_does_not_wait_for_the_expired_to_be_reported(fleet):
     assert fleet.queue().unreported > 10_000
     assert fleet.drained(timeout=240).totals.expired == 20_000
     backend = fleet.app.backend
-    wait_for(lambda: not fleet.redis.exists("{fq}:reporting"))
+    wait_for(lambda: not fleet.redis.exists("{fq}:2:reporting"))
     stored = fleet.redis.mget([backend.get_key_for_task(task_id) for task_id in ids])
     assert {backend.decode(meta)["status"] for meta in stored} == {states.REVOKED}
     assert not fleet.record("start", task="add")

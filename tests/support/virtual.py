@@ -2,7 +2,6 @@
 
 import heapq
 import itertools
-import json
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -10,7 +9,7 @@ import pytest
 import redis
 
 from fairqueue import Policy
-from fairqueue._broker import leasing
+from fairqueue._broker import leasing, records, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
@@ -23,7 +22,14 @@ from tests.support.servers import PROGRAM
 # 2027-01-15 08:00 UTC, which starts an hour.
 EPOCH = 1_800_000_000
 # The keys that a drained broker may keep for ever: none is about one task or one tenant.
-SHARED_KEYS = ("meta", "queues", "workers", "overrides", "paused", "dead", "dead-times")
+SHARED_KEYS = ("meta", "workers", "overrides", "paused", "dead", "dead-times")
+LASTING_KEYS = ("queues", "busy", "senders", "revoked", "rule-times", "rules-by-policy")
+QUEUE_SUMS = (
+    "queued", "scheduled", "staged", "unreported", "running", "held", "bytes", "gaps",
+    "waiting_tenants", "at_share",
+)  # fmt: skip
+# How the keys start whose names have no layout in them.
+BOTH_LAYOUTS = (*SHARED_KEYS, "batch:", "rate:", "quota:", "deferred:")
 
 
 def scaled(real, embedded):
@@ -43,6 +49,17 @@ class Started(NamedTuple):
     @property
     def id(self):
         return self.stored.task_id
+
+    @property
+    def worker(self):
+        return self.lease.partition(".")[0]
+
+
+def by_worker(tasks):
+    found = defaultdict(list)
+    for task in tasks:
+        found[task.worker].append(task)
+    return found.items()
 
 
 class World:
@@ -78,7 +95,7 @@ class World:
         """None if they are accepted, and else the verdict."""
         batch = Batch(**mode)
         for new_task in new_tasks:
-            batch.add(self.broker, [new_task])
+            batch.add([new_task])
         if verdict := batch.commit(self.broker):
             batch.discard(self.broker)
         return verdict
@@ -90,14 +107,13 @@ class World:
         new_tasks = (self.new_task(*task, **fields) for _ in range(count))
         assert self.publish(new_tasks, whole=True) is None
 
-    def fetch(self, free=1, queues="q", endings=(), **options):
-        """One call. `queues` is their names, joined by spaces."""
+    def fetch(self, free=1, queues="q", endings=(), worker="w", **options):
+        """One call. `queues` is their names, joined by spaces, or a `QueueList`."""
         number, self._lease = self._lease, self._lease + free
-        self.fetched = leasing.fetch(
-            self.broker, "w", number, free, queues.split(), endings, **options
-        )
+        source = queues.split() if isinstance(queues, str) else queues
+        self.fetched = leasing.fetch(self.broker, worker, number, free, source, endings, **options)
         tasks = enumerate(self.fetched.tasks, number)
-        return [Started(leasing.lease_id("w", n), stored, self.t) for n, stored in tasks]
+        return [Started(leasing.lease_id(worker, n), stored, self.t) for n, stored in tasks]
 
     def start(self, free=1, queues="q", endings=(), **options):
         """Fetches as a worker does: again, for as long as the broker says that it is behind."""
@@ -114,17 +130,28 @@ class World:
         return Ending(task.lease, outcome, round((self.t - task.at) * 1e6), detail)
 
     def finish(self, *tasks, outcome="succeeded", detail=""):
-        for at in range(0, len(tasks), CALL_LEASES):
-            self.fetch(0, "", [self.ending(t, outcome, detail) for t in tasks[at:][:CALL_LEASES]])
+        for worker, own in by_worker(tasks):
+            for at in range(0, len(own), CALL_LEASES):
+                endings = [self.ending(task, outcome, detail) for task in own[at:][:CALL_LEASES]]
+                self.fetch(0, "", endings, worker)
 
     def renew(self, *tasks):
-        return leasing.renew(self.broker, [(t.lease, self.ending(t).took_us) for t in tasks])
+        """Returns the leases that are gone."""
+        gone = []
+        for worker, own in by_worker(tasks):
+            running_us = [(task.lease, self.ending(task).took_us) for task in own]
+            gone += leasing.renew(self.broker, worker, running_us)
+        return gone
 
-    def sweep(self, queues="q"):
+    def sweep(self, queues="q", insist=True):
+        """By a worker that holds no lease. Unless it insists, it sweeps only what is due."""
+        info = WorkerInfo("sweeper", "host", 1, queues.split(), "")
+        insisted, oldest = info.queues if insist else (), dict.fromkeys(info.queues, (0, ""))
         for _ in range(10_000):
-            swept = leasing.sweep(self.broker, WorkerInfo("w", "host", 1, queues.split(), ""), 15)
+            swept = leasing.sweep(self.broker, info, 15, insisted=insisted)
+            insisted, oldest = (), oldest | swept.oldest
             if swept.again_in_s != 0:
-                return swept
+                return swept._replace(oldest=oldest)
         raise AssertionError("the broker asks for round after round")
 
     def pass_time(self, seconds, renewing=(), queues="q"):
@@ -147,32 +174,27 @@ class World:
 
     def reports(self, queue="q"):
         """Takes every report, as (kind, task id or run id)."""
-        found, claim = [], ""
+        found, lease = [], ""
         while True:
-            settled, claim = claim, f"c{next(self._ids)}"
-            if not (claimed := leasing.take_reports(self.broker, queue, claim, settled)):
+            finished, lease = lease, f"r{next(self._ids)}"
+            if not (taken := reports.take(self.broker, queue, lease, finished)):
                 return found
-            for kind, text in claimed:
-                found.append(
-                    (kind, text.decode() if kind == "then" else StoredTask.parse(text).task_id)
-                )
+            found += [(kind, task.task_id if task else name) for kind, name, task in taken]
 
     def key(self, name):
-        return f"{{fq}}:{name}"
+        return f"{{fq}}:{name}" if name.startswith(BOTH_LAYOUTS) else f"{{fq}}:2:{name}"
 
     def take_wake_up(self, queue="q"):
         return bool(self.redis.delete(self.key(f"q:{queue}:wake")))
 
     def queue(self, name="q"):
-        return defaultdict(int, json.loads(self.redis.get(self.key(f"q:{name}")) or "{}"))
+        return records.read_queue(self.broker, name)
 
     def tenant(self, name, queue="q"):
-        stored = self.redis.hget(self.key(f"q:{queue}:tenants"), name)
-        return defaultdict(int, json.loads(stored or "{}"))
+        return records.read_tenants(self.broker, queue, [name])[0]
 
     def counts(self, queue="q"):
-        stored = self.redis.hgetall(self.key(f"q:{queue}:counts"))
-        return Counter({name.decode(): int(count) for name, count in stored.items()})
+        return +records.take_snapshot(self.broker, queue, 0, 1).counts
 
     def assert_balanced(self, name="q"):
         queue, counts = self.queue(name), self.counts(name)
@@ -183,25 +205,34 @@ class World:
     def assert_clean(self, queues="q"):
         """Nothing is counted, and no key is left but shared ones and those that expire."""
         self.sweep(queues)
-        allowed = {*SHARED_KEYS}
+        for name in queues.split():
+            self.reports(name)
+        self.sweep(queues)
+        allowed = {*SHARED_KEYS, *LASTING_KEYS}
         for name in self.policy.resources:
             allowed |= {f"r:{name}", f"r:{name}:samples", f"r:{name}:controller"}
         for name in queues.split():
-            self.reports(name)
             self.assert_balanced(name)
-            figures = ("queued", "scheduled", "running", "held", "bytes", "waiting_tenants")
-            assert {f: n for f in figures if (n := self.queue(name)[f])} == {}
+            queue = self.queue(name)
+            assert {figure: queue[figure] for figure in QUEUE_SUMS if queue[figure]} == {}
+            assert self.redis.hkeys(self.key(f"q:{name}")) in ([], [b"*"])
             allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
+        # A worker's own record lasts until one lease after its last call.
+        for worker in self.redis.zrange(self.key("lease-times"), 0, -1):
+            allowed |= {"lease-times", own := f"leases:{worker.decode()}"}
+            assert self.redis.hkeys(self.key(own)) in ([], [b"*"])
         lasting = {key.decode() for key in self.redis.keys("*") if self.redis.pttl(key) == -1}
-        assert lasting - set(map(self.key, allowed)) == set()
+        assert {key for key in lasting - set(map(self.key, allowed)) if ":rules:" not in key} == set()
 
 
 class Pool:
     """Slots that run each task for as long as its payload says, and renew once a second."""
 
+    _numbers = itertools.count()
+
     def __init__(self, world, slots, queues="q"):
         self.world, self.slots, self.queues = world, slots, queues
-        self.running, self.starts = {}, []
+        self.running, self.starts, self.worker = {}, [], f"pool{next(self._numbers)}"
 
     @staticmethod
     def ends_at(task):
@@ -213,7 +244,8 @@ class Pool:
         for task in ended:
             del self.running[task.lease]
         free = self.slots - len(self.running)
-        started = world.start(free, self.queues, map(world.ending, ended)) if free else []
+        endings = map(world.ending, ended)
+        started = world.start(free, self.queues, endings, worker=self.worker) if free else []
         self.running.update({task.lease: task for task in started})
         self.starts += started
         again_s = world.fetched.again_in_s if len(started) < free else None

@@ -26,7 +26,7 @@ local runs = require('life.runs')
 
 local call, adjust = redis.call, tenants.adjust
 
-local RESERVED_MS, DAY_MS = 60000, 86400000
+local RESERVED_MS, RECHECK_MS = 60000, 600000
 
 local groups = {}
 
@@ -143,8 +143,8 @@ local function next_step(ctx, state, run)
   end
   local deadline = run and not run.state.done and run.state.deadline
   if state.phase == 'committed' and state.left > 0 then
-    -- Only the end of an item can move it on, but a purge must still find it.
-    return deadline and deadline + 1 or ctx.now + DAY_MS
+    -- Only the end of an item can move it on, unless Redis has evicted its run.
+    return deadline and deadline + 1 or ctx.now + RECHECK_MS
   end
   return deadline and ctx.now <= deadline and deadline + 1 or nil
 end
