@@ -39,6 +39,7 @@ def call(
 
 
 def _load(client: Client) -> bool:
+    fitness.require_version(client)
     try:
         client.command(b"FUNCTION", b"LOAD", library().source)
     except exceptions.ResponseError as error:

@@ -23,7 +23,8 @@ from fairqueue._broker.tasks import NewTask, PackedTask
 # The most that one call carries, so that no script runs long.
 CALL_TASKS, CALL_BYTES, CALL_TENANTS = 100, 2**19, 40
 _SIZES = struct.Struct("<II")
-_IN_MEMORY_BYTES = 8 * 2**20
+# A larger group waits in a temporary file, so that the caller's memory does not grow with it.
+_IN_MEMORY_BYTES = 2**18
 
 
 @dataclass

@@ -124,8 +124,7 @@ def test_an_apps_own_control_class_still_works_and_revokes_reach_the_broker(flee
     app = Celery(broker=fleet.url, control=Control, set_as_current=False)
     fq = FairQueue(app)
     app.control.revoke(app.send_task("job").id)
-    assert (calls, fleet.redis.keys("{fq}:2:revoke*") != []) == (["revoke"], True)
-    assert fq.stats().queues["celery"].totals.accepted == 1
+    assert (calls, fq.stats().queues["celery"].totals.revoked) == (["revoke"], 1)
 
 
 def test_a_pooled_connection_that_another_user_has_reopened_still_publishes(fleet):

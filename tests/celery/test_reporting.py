@@ -6,7 +6,7 @@ import pytest
 import redis
 from celery import states
 
-from fairqueue._broker import leasing
+from fairqueue._broker import leasing, reports
 from fairqueue._broker.leasing import Ending
 from fairqueue._celery.worker import reporting
 from tests.support.waiting import wait_for
@@ -67,7 +67,7 @@ def test_an_outage_repeats_no_report_that_was_made(fleet, monkeypatch, by_anothe
         assert other.drain("celery") == 2
     assert reporter.drain("celery") == (0 if by_another_worker else 2)
     assert called == ids
-    assert leasing.next_report(broker, "celery") is None
+    assert reports.next_task_name(broker, "celery") == ""
 
 
 def test_an_outage_after_the_errbacks_does_not_repeat_them(fleet, monkeypatch):
@@ -93,13 +93,13 @@ def test_a_report_that_can_never_be_stored_holds_up_no_other(fleet, monkeypatch)
 def test_the_lease_on_reports_is_renewed_while_an_errback_runs(fleet):
     fleet.setup()
     broker, taken = fleet.fq._broker, []
-    key = broker.keys.queue("celery", "reports", "claims")
+    key = broker.keys.queue("celery", "report-leases")
 
     def outlast_the_lease(task_id):
         later = broker.now() + 3600
         broker.clock = lambda: later
         wait_for(lambda: fleet.redis.zcount(key, later * 1000, "+inf"))
-        taken.append(leasing.take_reports(broker, "celery", "other"))
+        taken.append(reports.take(broker, "celery", "other"))
 
     lose_with_errbacks(fleet, 1, outlast_the_lease)
     assert reporting.Reporter(fleet.app, broker).drain("celery") == 1

@@ -155,11 +155,13 @@ def test_refused_means_nothing_happened(fleet, size):
         with pytest.raises(QueueFull if size == 1 else CostTooHigh):
             publish()
     wait_for(lambda: not fleet.redis.pubsub_channels())
-    bookkeeping = ("_kombu", "{fq}:meta", "{fq}:rules", "{fq}:queues", "{fq}:q:celery:refused")
+    own = ("rule", "queues", "busy", "q:celery:refused")
+    bookkeeping = ("_kombu", "{fq}:meta", *(f"{{fq}}:2:{name}" for name in own))
     left = {
         key.decode() for key in fleet.redis.scan_iter() if not key.decode().startswith(bookkeeping)
     }
-    assert left == {"{fq}:q:celery", "{fq}:q:celery:counts"}
+    assert left == {"{fq}:2:q:celery", "{fq}:2:q:celery:counts"}
+    assert fleet.redis.hkeys("{fq}:2:q:celery") == [b"*"]
 
 
 def test_a_group_dearer_than_the_burst_needs_a_full_bucket_and_leaves_debt(fleet):

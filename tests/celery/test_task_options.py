@@ -121,7 +121,7 @@ def test_a_task_needs_a_name(fleet, name):
 def test_a_barrier_has_its_plain_meaning(fleet, barrier, waits):
     tasks = fleet.setup()
     run = fleet.fq.fan_out([tasks.echo.s()], barrier=barrier)
-    state = fleet.redis.get(fleet.fq._broker.keys.batch(run.id))
+    state = fleet.redis.get(fleet.fq._broker.keys.run(run.id))
     assert (b'"barrier":true' in state) == waits
 
 

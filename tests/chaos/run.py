@@ -27,9 +27,9 @@ from tests.support.waiting import wait_for
 LEASE_S, WORKERS, TENANTS = 2, 3, 50
 # What may stay in Redis: state for each queue or process, results, and Celery's own bindings.
 LASTING = (
-    "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:queues", "{fq}:workers", "{fq}:dead",
-    "{fq}:rules:", "{fq}:sender:", "{fq}:q:celery:counts", "{fq}:q:celery:wake",
-    "{fq}:q:celery:served:", "{fq}:q:celery:busy:",
+    "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:workers", "{fq}:dead", "{fq}:2:queues",
+    "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:q:celery:counts", "{fq}:2:q:celery:wake",
+    "{fq}:2:q:celery:served:", "{fq}:2:q:celery:busy:", "{fq}:2:q:celery:refused:",
 )  # fmt: skip
 
 

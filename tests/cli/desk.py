@@ -11,6 +11,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 from fairqueue._broker import leasing
+from fairqueue._broker.figures import Figures
 from fairqueue._cli import main
 from fairqueue.monitoring import Collector
 
@@ -46,7 +47,7 @@ class Desk:
     def __init__(self, fleet, module):
         self.fleet, self._module = fleet, module
         self.now = float(int(time.time()))
-        self.leases, self._granted = [], 0
+        self.leases, self._granted, self._figures = {}, 0, Figures()
 
     def setup(self, policy=None, **conf):
         self.tasks = self.fleet.setup(policy, **conf)
@@ -65,15 +66,23 @@ class Desk:
         )
 
     def start(self, count=1, queue="celery"):
-        tasks = leasing.fetch(self.broker, "w", self._granted, count, [queue]).tasks
-        self.leases += [leasing.lease_id("w", self._granted + n) for n in range(len(tasks))]
+        fetched = leasing.fetch(self.broker, "w", self._granted, count, [queue])
+        for number, task in enumerate(fetched.tasks, self._granted):
+            self.leases[leasing.lease_id("w", number)] = task
+            self._figures.note_start(task, fetched.now_ms)
         self._granted += count
-        return tasks
+        self._figures.send(self.broker)
+        return fetched.tasks
 
     def finish(self, outcome="succeeded", took_s=1):
-        endings = [leasing.Ending(lease, outcome, int(took_s * 1e6)) for lease in self.leases]
+        took_us = int(took_s * 1e6)
+        endings = [leasing.Ending(lease, outcome, took_us) for lease in self.leases]
         leasing.fetch(self.broker, "w", 0, 0, ["celery"], endings)
-        self.leases = []
+        for task in self.leases.values():
+            self._figures.note_busy(task, took_us)
+            self._figures.note_end(task, outcome, took_us)
+        self._figures.send(self.broker)
+        self.leases = {}
 
     def run(self, *words, code=0, input=None):
         # With colour on, click strips no escape that a command lets through.

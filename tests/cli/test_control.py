@@ -119,7 +119,7 @@ def test_dead_tasks_are_listed_shown_retried_and_dropped(desk):
 
 def bury(desk, payload):
     batch = Batch()
-    batch.add(desk.broker, [NewTask("celery", "acme", "id", "name", payload)])
+    batch.add([NewTask("celery", "acme", "id", "name", payload)])
     assert batch.commit(desk.broker) is None
     desk.start()
     desk.finish("undecodable")

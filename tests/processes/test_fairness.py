@@ -142,7 +142,8 @@ def test_one_round_trip_for_each_publish_and_each_finish(fleet):
     tasks.work.delay("acme")
 
     def scripts():
-        return fleet.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
+        stats = fleet.redis.info("commandstats")
+        return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("fcall", "evalsha"))
 
     with fleet.redis.monitor() as monitor:
         for _ in range(200):
@@ -152,7 +153,7 @@ def test_one_round_trip_for_each_publish_and_each_finish(fleet):
         while not (command := monitor.next_command())["command"].startswith("ECHO"):
             if command["client_type"] != "lua":
                 sent.append(command["command"].split()[0])
-    assert sent.count("EVALSHA") == 200
+    assert sent.count("FCALL") + sent.count("EVALSHA") == 200
     assert len(sent) < 210
     before = scripts()
     fleet.worker()

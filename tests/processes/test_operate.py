@@ -81,9 +81,8 @@ def test_the_exporter_counts_across_processes_and_outlives_redis(fleet, server):
     )
     fleet.worker(slots=3)
     url = metrics_url(exporter)
-    wait_for(lambda: samples(fetch(url))["served_tasks_total", "succeeded", "celery"] == 40, 60)
-    found = samples(fetch(url))
-    assert found["accepted_tasks_total", "celery"] == found["run_seconds_count", "celery"] == 40
+    counted = [("accepted_tasks_total",), ("served_tasks_total", "succeeded"), ("run_seconds_count",)]
+    wait_for(lambda: {samples(fetch(url))[(*name, "celery")] for name in counted} == {40}, 60)
 
     second = fleet.run("fairqueue", "exporter", "--port", url.split(":")[2].split("/")[0])
     assert second.returncode == 1 and second.stderr.startswith("Error: Cannot listen")

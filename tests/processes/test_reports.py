@@ -58,7 +58,7 @@ def test_an_errback_that_outlasts_the_lease_of_its_report_runs_once(fleet):
     tasks.work.apply_async(("acme",), countdown=60, expires=30, link_error=errback)
     fleet.starts(1, task="slow_errback")
     broker = fleet.fq._broker
-    leases = broker.keys.queue("celery", "reports", "claims")
+    leases = broker.keys.queue("celery", "report-leases")
     ((_, lapses_ms),) = fleet.redis.zrange(leases, 0, -1, withscores=True)
     wait_for(lambda: broker.read()[0] > lapses_ms)
     # The other worker takes any lease that has lapsed before it takes this later report.

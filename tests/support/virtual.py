@@ -261,6 +261,25 @@ class Pool:
         return used
 
 
+class Visitors:
+    """Callers who each keep one task in the system, under a new tenant id every time."""
+
+    def __init__(self, world, pool, count, length):
+        self.world, self.pool, self.length = world, pool, length
+        self.tenant_of = "visitor{}".format
+        self._count, self._numbers, self._seen = count, itertools.count(), 0
+        self._waiting, self._running = set(), set()
+
+    def replace_leavers(self):
+        started = {task.id for task in self.pool.starts[self._seen :]} & self._waiting
+        self._seen, self._waiting = len(self.pool.starts), self._waiting - started
+        self._running = (self._running | started) & {t.id for t in self.pool.running.values()}
+        while len(self._waiting) + len(self._running) < self._count:
+            task = self.world.new_task(self.tenant_of(next(self._numbers)), self.length())
+            assert self.world.publish([task]) is None
+            self._waiting.add(task.task_id)
+
+
 def play(world, pools, until, events=(), after_each=lambda: None):
     """Runs the pools up to a time. An event is (time, function)."""
     pools = pools if isinstance(pools, list) else [pools]

@@ -27,9 +27,9 @@ def message_of(**options):
     }
 
 
-def parcel_of(message, deadline_ms=0):
-    payload = envelope.pack(message, NewTask("q", "acme", "id1", "job"))
-    return StoredTask("q", "acme", 0, "", 1, deadline_ms, 2, 0, "-", "id1", "job", payload)
+def stored_form(message, deadline_ms=0):
+    envelope.pack(message, task := NewTask("q", "acme", "id1", "job"))
+    return StoredTask("q", "acme", 0, "", 1, deadline_ms, 2, 0, "-", "id1", "job", task.payload)
 
 
 def unusual():
@@ -41,16 +41,16 @@ def unusual():
 
 @pytest.mark.parametrize("message", [message_of(), unusual(), message_of() | {"headers": {}}])
 def test_a_message_survives_the_lanes_and_the_stock_lists(message):
-    stored = parcel_of(message)
+    stored = stored_form(message)
     for restored in (envelope.unpack(stored), envelope.from_stock(envelope.to_stock(stored))):
         assert restored["properties"].pop("fairqueue") == {"tenant": "acme", "cost": 2}
         assert restored == message
 
 
 def test_usual_values_are_not_stored():
-    assert not any(word in parcel_of(message_of()).payload for word in (b"lang", b"id1", b"null"))
+    assert not any(word in stored_form(message_of()).payload for word in (b"lang", b"id1", b"null"))
 
 
 def test_a_deadline_goes_to_a_stock_list_as_expires():
-    stock = envelope.from_stock(envelope.to_stock(parcel_of(message_of(), 1_893_456_000_000)))
+    stock = envelope.from_stock(envelope.to_stock(stored_form(message_of(), 1_893_456_000_000)))
     assert stock["headers"]["expires"] == "2030-01-01T00:00:00+00:00"

@@ -1,6 +1,9 @@
 -- Redis's `struct` library. fakeredis has none, so the formats that records use are also here:
 --   <  little-endian   d  a finite double   B H I  unsigned, of 1, 2 and 4 bytes   s  text and a zero
-if struct then
+local has_struct, struct = pcall(function()
+  return struct
+end)
+if has_struct and struct then
   return struct
 end
 

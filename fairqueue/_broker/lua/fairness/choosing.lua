@@ -104,6 +104,16 @@ local function survey_lines(ctx, q, worker)
   return survey
 end
 
+-- A bystander counts with one slot at most. Its others may not be free for hours, and a share that
+-- counted them could be all the slots that are left.
+local function slots_per_weight(q, survey)
+  if survey.weight <= 0 then
+    return math.huge
+  end
+  local slots = survey.running + 1
+  return math.max(slots / survey.weight, (slots + q.bystanders) / (survey.weight + q.bystander_weight))
+end
+
 local function set_at_share(ctx, t, is_at_share)
   tenants.touch(t).is_at_share = is_at_share
   index.place(ctx, t)
@@ -132,8 +142,7 @@ function choosing.next_tenant(ctx, q, worker)
   while ctx.budget > 0 do
     local survey = survey_lines(ctx, q, worker)
     local t = survey.best
-    -- Slots for each unit of weight.
-    local share = survey.weight > 0 and (survey.running + 1) / survey.weight or math.huge
+    local share = slots_per_weight(q, survey)
     if not (q.at_share > 0 and bring_back(ctx, q, share, t ~= nil)) then
       if not t then
         return nil

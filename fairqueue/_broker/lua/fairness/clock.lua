@@ -73,7 +73,8 @@ end
 function clock.set_weight(t, weight)
   local q, ratio = t.q, t.weight / weight
   local function rescale(account, now)
-    account.used = max(0, now + min(MOST_DEBT, (account.used - now) * (account.used > now and ratio or 1)))
+    local most_ratio = account.used > now and ratio or 1
+    account.used = max(0, now + min(MOST_DEBT, (account.used - now) * min(ratio, most_ratio)))
   end
   rescale(t, q.clock)
   for line, account in pairs(t.extra.lines or NO_LINES) do

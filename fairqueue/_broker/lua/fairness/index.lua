@@ -91,6 +91,13 @@ local function place_in_lines(t, lines, rank)
   end
 end
 
+local function recount_bystanders(t, weight)
+  local q = t.q
+  q.bystanders = max(0, q.bystanders + (weight > 0 and 1 or 0) - (t.bystander_weight > 0 and 1 or 0))
+  q.bystander_weight = q.bystanders > 0 and max(0, q.bystander_weight + weight - t.bystander_weight) or 0
+  t.bystander_weight = weight
+end
+
 local function place_as_runnable(ctx, t, is_in_main_line, lines)
   local q, is_runnable = t.q, is_in_main_line or lines ~= nil
   if is_in_main_line and not t.is_in_main_line then
@@ -116,6 +123,10 @@ local function place_as_runnable(ctx, t, is_in_main_line, lines)
   end
   t.listed_rank, t.listed_share, t.is_in_main_line = main_rank, share, is_in_main_line
   t.listed_weight, t.listed_running = is_runnable and t.weight or 0, t.running
+  local bystander_weight = not is_runnable and t.running > 0 and t.weight or 0
+  if bystander_weight ~= t.bystander_weight then
+    recount_bystanders(t, bystander_weight)
+  end
 end
 
 local function place_by_time(t, oldest, expiry, is_idle)

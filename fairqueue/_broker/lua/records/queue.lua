@@ -7,7 +7,7 @@ local util = require('call.util')
 
 local call = redis.call
 
-local FORMAT = '<' .. string.rep('d', 31) .. 'BBBssss'
+local FORMAT = '<' .. string.rep('d', 33) .. 'BBBssss'
 
 local queues = { FIELD = '*' }
 
@@ -19,6 +19,8 @@ local function blank(name, key)
     held = 0, waiting_tenants = 0, at_share = 0,
     -- The tenants that can start a task which needs no resource: their number, weights and running tasks.
     main_line = { count = 0, weight = 0, running = 0 },
+    -- The tenants that have a task running and can start no other: their number and weights.
+    bystanders = 0, bystander_weight = 0,
     -- Virtual time, as `fairness/clock.lua` explains it, and the estimate for a tenant that has none.
     clock = 0, lifted = 0, most_used = 0, epoch = 0, estimate_us = 0,
     -- What tenants left unpaid, as `fairness/newcomers.lua` explains it.
@@ -56,6 +58,7 @@ local function parse(q, stored)
   local paused, has_new_reports, is_busy, extra
   q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
     q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.bystanders, q.bystander_weight,
     q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
     q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,
@@ -73,6 +76,7 @@ function queues.pack(q)
   return packing.pack(FORMAT,
     q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
     q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.bystanders, q.bystander_weight,
     q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
     q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,

@@ -6,7 +6,7 @@ local queues = require('records.queue')
 
 local call, pack, unpack, max = redis.call, packing.pack, packing.unpack, math.max
 
-local FORMAT = '<' .. string.rep('d', 23) .. 'BBBBBBs'
+local FORMAT = '<' .. string.rep('d', 24) .. 'BBBBBBs'
 -- The lanes follow. A lane's name is a priority digit and then its line.
 -- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
 local LANE = '<sddddd'
@@ -27,7 +27,7 @@ local function blank(q, id)
     -- What `fairness/index.lua` last put in the queue's sorted sets and sums for it.
     listed_rank = tenants.UNLISTED, listed_share = 0, listed_oldest = 0, listed_expiry = 0,
     listed_timer = 0, listed_debt = 0, listed_held = 0, listed_weight = 0, listed_running = 0,
-    is_in_main_line = false, is_waiting = false, is_active = false,
+    bystander_weight = 0, is_in_main_line = false, is_waiting = false, is_active = false,
     -- Fields that few tenants have, stored as JSON. A new one needs no migration.
     --   lines        for each line but the main one: `used`, `running`, `is_member`, `rank`, `use_rank`
     --   left_unpaid  what it added to the queue's `unpaid` when its work ran out
@@ -44,7 +44,7 @@ local function parse(t, stored)
   t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
     t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
     t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
-    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running,
+    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running, t.bystander_weight,
     paused, capped, at_share, in_main_line, waiting, active, extra, at = unpack(FORMAT, stored)
   t.is_paused, t.is_capped, t.is_at_share = paused == 1, capped == 1, at_share == 1
   t.is_in_main_line, t.is_waiting, t.is_active = in_main_line == 1, waiting == 1, active == 1
@@ -64,7 +64,7 @@ function tenants.pack(t)
     t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
     t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
     t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
-    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running,
+    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running, t.bystander_weight,
     t.is_paused and 1 or 0, t.is_capped and 1 or 0, t.is_at_share and 1 or 0,
     t.is_in_main_line and 1 or 0, t.is_waiting and 1 or 0, t.is_active and 1 or 0,
     next(t.extra) and cjson.encode(t.extra) or '')

@@ -55,7 +55,9 @@ local function do_shared_work(ctx, alive, insists)
     return false
   end
   call('ZREMRANGEBYSCORE', ctx.keys.workers, '-inf', int(ctx.now))
-  call('ZREMRANGEBYSCORE', ctx.keys.workers, int(ctx.now + 60000), '+inf')
+  if alive.was_set_back then
+    call('ZREMRANGEBYSCORE', ctx.keys.workers, int(ctx.now + 60000), '+inf')
+  end
   repair.shared(ctx)
   trace.look_for_listener(ctx)
   for _, name in ipairs(ctx.rules.resources) do
