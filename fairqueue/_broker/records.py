@@ -16,7 +16,7 @@ Record = defaultdict[str, Any]
 
 
 def _parse(text: str | bytes) -> Record:
-    fields = json.loads(text)
+    fields = dict(json.loads(text))  # fakeredis writes an empty table as a list.
     return defaultdict(int, fields | dict(fields.pop("extra", ())))
 
 

@@ -4,7 +4,8 @@ from collections import Counter
 
 import pytest
 
-from fairqueue._broker import admin, limits
+from fairqueue._broker import admin, leasing, limits
+from fairqueue._broker.leasing import QueueList, WorkerInfo
 from fairqueue._broker.scripts import script, script_names
 
 pytestmark = pytest.mark.real_redis
@@ -37,8 +38,85 @@ def test_the_hot_path_runs_few_commands(world, most_commands):
     most_commands.clear()
     world.send()
     world.fetch(1, "q", [world.ending(task._replace(lease="w.1"))])
-    assert most_commands["enqueue"] <= 12
-    assert most_commands["fetch"] <= 32
+    assert most_commands["enqueue"] <= 11
+    assert most_commands["fetch"] <= 18
+
+
+def commands_for_a_task(world, most_commands, queues):
+    for _ in range(2):
+        most_commands.clear()
+        world.send()
+        world.send()
+        (task,) = world.fetch(1, queues)
+        world.finish(*world.fetch(1, queues, [world.ending(task)]))
+    return most_commands["enqueue"] + most_commands["fetch"]
+
+
+def test_a_task_costs_the_same_among_a_thousand_queues(world, most_commands):
+    few, many = (
+        QueueList.of(["q", *map(str, range(count))], strict=False) for count in (5, 999)
+    )
+    with_few = commands_for_a_task(world, most_commands, few)
+    world.redis.flushall()
+    assert commands_for_a_task(world, most_commands, many) == with_few < 45
+
+
+def test_a_task_costs_the_same_among_many_tenants(world, most_commands):
+    def cost_with(count):
+        world.redis.flushall()
+        world.publish([world.new_task(f"t{n}") for n in range(count)] * 3, whole=True)
+        most_commands.clear()
+        (task,) = world.start()
+        world.t += 1
+        world.fetch(1, "q", [world.ending(task)])
+        return most_commands["fetch"]
+
+    assert cost_with(3000) == cost_with(10)
+
+
+def test_a_queue_is_swept_as_often_for_many_workers_as_for_one(world, most_commands):
+    world.fill(5)
+    swept = 0
+    for number in range(200):
+        world.t += 0.01
+        info = WorkerInfo(str(number), "host", 1, ["q"], "")
+        swept += len(leasing.sweep(world.broker, info, 15).oldest)
+    assert swept == 4
+
+
+def test_a_full_worker_sweeps_waiting_tenants_without_walking_them(world, most_commands):
+    queues = [f"q{number}" for number in range(30)]
+    for queue in queues:
+        world.publish([world.new_task(f"t{n}", queue=queue) for n in range(20)], whole=True)
+    world.sweep(" ".join(queues))
+    world.t += 1
+    before = world.redis.info("stats")["total_commands_processed"]
+    world.sweep(" ".join(queues), insist=False)
+    assert world.redis.info("stats")["total_commands_processed"] - before < 30 * 30
+
+
+def test_large_payloads_stay_put_until_their_tasks_start(world):
+    for _ in range(5):
+        world.send(eta=10, payload=b"head" + bytes(2**20), kept=4)
+    world.t = 10
+    with world.redis.monitor() as monitor:
+        world.sweep()
+        assert world.queue()["queued"] == admin.purge(world.broker, "q") == 5
+        world.redis.echo("done")
+        lines = iter(lambda: monitor.next_command()["command"], "ECHO done")
+        assert {line.split()[0] for line in lines if ":payloads" in line} == {"HDEL"}
+
+
+def test_queues_that_were_used_once_are_forgotten(world):
+    queues = [f"q{number}" for number in range(200)]
+    for queue in queues:
+        world.send(queue=queue)
+        world.drain(queue)
+    admin.pause_queue(world.broker, "q0", True)
+    for world.t in (100, 100 + 86400):
+        world.sweep("other")
+    assert admin.queue_names(world.broker) == ["q0"]
+    assert {key.split(b":")[3] for key in world.redis.keys(world.key("q:*"))} == {b"q0"}
 
 
 def test_masses_of_work_are_handled_in_short_steps(world, most_commands):

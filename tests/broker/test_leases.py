@@ -1,8 +1,11 @@
 """Leases, lost workers, outages and the dead list."""
 
+from functools import partial
+
 import pytest
 
-from fairqueue._broker import admin
+from fairqueue._broker import admin, leasing
+from fairqueue._broker.leasing import Ending, WorkerInfo
 from fairqueue._broker.rules import TaskFacts
 from tests.support.virtual import EPOCH
 
@@ -29,6 +32,32 @@ def test_a_heartbeat_renews_only_its_own_workers_leases(world):
     (again,) = world.start(2)
     assert again.stored == silent.stored._replace(tries=1, redelivered=True)
     assert world.renew(known, silent) == [silent.lease]
+
+
+@pytest.mark.parametrize("acks_late", [False, True])
+@pytest.mark.parametrize("arrives", ["before", "after"])
+def test_a_fetch_that_its_worker_gave_up_on_keeps_no_task(world, acks_late, arrives):
+    world.configure(acks_late)
+    world.fill(4)
+    delayed = partial(leasing.fetch, world.broker, "w", 0, 2, ["q"])
+    world.next_lease = 2
+    if arrives == "before":
+        delayed()
+    world.fetch(0, "", [Ending(f"w.{number}", "unstarted") for number in (0, 1)])
+    assert delayed().tasks == []
+    assert [(task.id, task.stored.tries) for task in world.drain()] == [
+        (f"t{number}", 0) for number in range(4)
+    ]
+    world.assert_clean()
+
+
+def test_a_sweep_tells_a_worker_of_leases_that_it_does_not_know(world):
+    world.fill(2)
+    started, info = world.start(2), WorkerInfo("w", "host", 2, ["q"], "")
+    assert leasing.sweep(world.broker, info, 15, held=2).lease_ids == []
+    assert set(leasing.sweep(world.broker, info, 15, held=1).lease_ids) == {
+        task.lease for task in started
+    }
 
 
 def test_a_late_finish_releases_nothing(world):

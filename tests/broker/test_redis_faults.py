@@ -55,6 +55,22 @@ def test_a_full_redis_refuses_new_work_and_still_drains(server):
     assert world.send() is None
 
 
+@pytest.mark.short
+@pytest.mark.real_redis
+def test_a_full_redis_that_evicts_every_key_with_an_expiry_still_drains(server):
+    world = World(server.url)
+    world.configure(defaults={"rate": "1000/s"}, resources={"r": {"limit": 2}})
+    world.fill(20, resources="r")
+    world.publish([world.new_task(item=f"run/{n}") for n in range(5)], run=RunOptions("run", 2))
+    world.redis.config_set("maxmemory-policy", "volatile-lru")
+    world.redis.config_set("maxmemory", 1)
+    # This worker has other rules than the producer, and must store them first.
+    worker = World(server.url)
+    worker.configure(acks_late=True, resources={"r": {"limit": 2}})
+    assert len(worker.drain()) == 25
+    worker.assert_clean()
+
+
 def load_every_kind_of_key(world):
     """Returns the tasks that are running."""
     world.configure(

@@ -142,6 +142,7 @@ def test_dead_show_unpickles_only_what_the_app_accepts(desk, tmp_path, monkeypat
     desk.setup(accept_content=accept)
     kind = {"content-type": "application/x-python-serialize", "content-encoding": "binary"}
     message = {"body": pickle.dumps(([Marker()], {}, {})), "headers": {}, "properties": {}, **kind}
-    bury(desk, envelope.pack(message, NewTask("celery", "acme", "id", "name")))
+    envelope.pack(message, task := NewTask("celery", "acme", "id", "name"))
+    bury(desk, task.payload)
     shown = desk.json("dead", "show", "id")
     assert (tmp_path / "unpickled").exists() == ("args" in shown) == (accept == ["pickle"])

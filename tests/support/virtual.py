@@ -72,7 +72,7 @@ class World:
         client = Client(PoolServer(redis.ConnectionPool.from_url(url)))
         self.broker = Broker(client, lambda: self.policy, lambda: EPOCH + self.t)
         self.fetched = None
-        self._ids, self._lease = itertools.count(), 0
+        self._ids, self.next_lease = itertools.count(), 0
 
     def close(self):
         self.broker.client.close()
@@ -109,7 +109,7 @@ class World:
 
     def fetch(self, free=1, queues="q", endings=(), worker="w", **options):
         """One call. `queues` is their names, joined by spaces, or a `QueueList`."""
-        number, self._lease = self._lease, self._lease + free
+        number, self.next_lease = self.next_lease, self.next_lease + free
         source = queues.split() if isinstance(queues, str) else queues
         self.fetched = leasing.fetch(self.broker, worker, number, free, source, endings, **options)
         tasks = enumerate(self.fetched.tasks, number)
@@ -191,7 +191,10 @@ class World:
         return records.read_queue(self.broker, name)
 
     def tenant(self, name, queue="q"):
-        return records.read_tenants(self.broker, queue, [name])[0]
+        return self.tenants([name], queue)[0]
+
+    def tenants(self, names, queue="q"):
+        return records.read_tenants(self.broker, queue, names)
 
     def counts(self, queue="q"):
         return +records.take_snapshot(self.broker, queue, 0, 1).counts

@@ -63,6 +63,11 @@ function workers.holder_name(worker, lease)
   return worker.id .. '.' .. lease.number
 end
 
+function workers.is_leased(ctx, holder_name)
+  local id, number = string.match(holder_name, '^(.+)%.(%d+)$')
+  return id and call('HEXISTS', keys.leases(ctx, id), number) == 1
+end
+
 function workers.put_lease(worker, lease)
   local writes = worker.writes
   writes[#writes + 1] = lease.number

@@ -1,0 +1,176 @@
+"""Seeded calls in any order, with repeats, late arrivals and clock steps."""
+
+import contextlib
+import random
+from collections import Counter
+from functools import partial
+
+import pytest
+import redis
+
+from fairqueue._broker import admin, leasing, runs
+from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.leasing import Ending
+from fairqueue._broker.publishing import Batch
+from fairqueue._policy.model import TenantPolicy
+from tests.support.virtual import scaled
+
+TENANTS, QUEUES, WORKERS = "abcd", "qr", "xyz"
+TENANT_BOUND, QUEUE_BOUND, MOST_RUNNING, LIMIT = 12, 30, 3, 2
+SUMS = ("queued", "scheduled", "staged", "unreported", "running", "bytes")
+OUTCOMES = ["succeeded"] * 4 + ["failed", "unstarted", "requeued", "pushback", "lost", "undecodable"]
+# The calls that a process may send again, or that the network may deliver after it gave up.
+REPEATED = ("enqueue", "reserve", "upload", "commit_group", "step_group", "fetch", "renew", "sweep")
+
+
+class Callers:
+    def __init__(self, world, draw):
+        self.world, self.draw = world, draw
+        self.running, self.sent, self.delayed = [], [], []
+        self.accepted, self.has_seen = 0, Counter()
+        world.configure(
+            acks_late=True,
+            lease=4,
+            defaults={"max_queued": TENANT_BOUND, "max_running": MOST_RUNNING},
+            tenants={"d": {"rate": "5/s", "on_limit": "defer"}},
+            queues={queue: {"max_queued": QUEUE_BOUND} for queue in QUEUES},
+            resources={"llm": {"limit": LIMIT}},
+        )
+        self.run, self.fault = world.broker.run, None
+        world.broker.run = self.run_with_fault
+
+    def run_with_fault(self, name, *arguments, **options):
+        if name not in REPEATED:
+            return self.run(name, *arguments, **options)
+        call, fault, self.fault = partial(self.run, name, *arguments, **options), self.fault, None
+        if fault == "delayed":
+            self.delayed.append(call)
+            raise redis.TimeoutError
+        reply = call()
+        if fault == "reply lost":
+            raise redis.TimeoutError
+        if not (name == "enqueue" and reply) and name != "reserve":
+            self.sent.append(call)
+        return reply
+
+    def holdings(self, queue, tenant=None):
+        record = self.world.tenant(tenant, queue) if tenant else self.world.queue(queue)
+        return sum(record[figure] for figure in SUMS[:4])
+
+    def publish(self):
+        world, draw = self.world, self.draw
+        queue, size = draw.choice(QUEUES), draw.choice([1, 1, 1, 4])
+        run = RunOptions(f"run{draw.random()}", width=2) if draw.random() < 0.1 else None
+        tasks = [
+            world.new_task(
+                draw.choice(TENANTS),
+                queue=queue,
+                id=draw.choice([None, None, "same"]),
+                eta=draw.choice([None, None, world.t + 2]),
+                by=draw.choice([None, None, world.t + 1, world.t + 5]),
+                priority=draw.choice([0, 0, 3]),
+                resources=draw.choice(["", "", "llm"]),
+                payload=bytes(draw.choice([10, 2000])),
+                kept=draw.choice([0, 5]),
+                item=run and runs.item_of(run.run_id, number),
+            )
+            for number in range(size)
+        ]
+        batch, self.fault = Batch(whole=True, run=run), draw.choice([None] * 4 + ["reply lost"])
+        batch.add(tasks)
+        try:
+            verdict = batch.commit(world.broker)
+        except redis.TimeoutError:
+            verdict = batch.commit(world.broker)
+        self.has_seen[verdict and verdict.reason] += 1
+        if verdict:
+            batch.discard(world.broker)
+            return
+        self.accepted += size
+        # Tasks that return to a queue may take it past its bound, but a publish never does.
+        assert self.holdings(queue) <= QUEUE_BOUND
+        assert all(self.holdings(queue, task.tenant) <= TENANT_BOUND for task in tasks)
+
+    def fetch(self):
+        world, worker, free = self.world, self.draw.choice(WORKERS), self.draw.randint(1, 3)
+        self.fault = self.draw.choice([None] * 6 + ["reply lost", "delayed"])
+        first = world.next_lease
+        try:
+            self.running += world.fetch(free, "q r", worker=worker)
+        except redis.TimeoutError:
+            leases = (leasing.lease_id(worker, first + n) for n in range(free))
+            world.fetch(0, "", [Ending(lease, "unstarted") for lease in leases], worker)
+
+    def finish(self):
+        if self.running:
+            task = self.running.pop(self.draw.randrange(len(self.running)))
+            ending = Ending(task.lease, self.draw.choice(OUTCOMES), self.draw.randint(0, 10**6), 50)
+            self.world.fetch(0, "", [ending], task.worker)
+
+    def renew(self):
+        alive = self.draw.sample(WORKERS, 2)
+        self.world.renew(*(t._replace(at=self.world.t) for t in self.running if t.worker in alive))
+
+    def repeat(self):
+        for calls in (self.sent, self.delayed):
+            if calls:
+                calls.pop(self.draw.randrange(len(calls)))()
+        del self.sent[:-20]
+
+    def pass_time(self):
+        self.world.t += self.draw.choice([0.01] * 8 + [0.5] * 8 + [1.5] * 8 + [100, -100])
+        self.world.sweep("q r", insist=False)
+
+    def operate(self):
+        broker, tenant, queue = self.world.broker, *map(self.draw.choice, (TENANTS, QUEUES))
+        weight = TenantPolicy(weight=self.draw.choice([0.01, 1, 10_000]))
+        self.draw.choice(
+            [
+                partial(admin.revoke, broker, ["same", f"t{self.draw.randrange(300)}"]),
+                partial(admin.set_override, broker, tenant, weight),
+                partial(admin.pause_tenant, broker, tenant, self.draw.random() < 0.3),
+                partial(admin.purge, broker, queue, tenant),
+                partial(self.world.reports, queue),
+                partial(self.world.reports, queue),
+            ]
+        )()
+
+    def check(self):
+        world = self.world
+        assert world.redis.zcard(world.key("r:llm:holders")) <= LIMIT
+        for queue in QUEUES:
+            world.assert_balanced(queue)
+            total, tenants = world.queue(queue), world.tenants(TENANTS, queue)
+            assert [total[f] for f in SUMS] == [sum(t[f] for t in tenants) for f in SUMS]
+            assert max(tenant["running"] for tenant in tenants) <= MOST_RUNNING
+
+    def drain(self):
+        world = self.world
+        for tenant in TENANTS:
+            admin.pause_tenant(world.broker, tenant, False)
+        for _ in range(100):
+            world.pass_time(2, queues="q r")
+            world.drain("q r")
+            if not any(world.queue(q)[f] for q in QUEUES for f in ("queued", "scheduled", "running")):
+                return
+            if not any(world.queue(q)["queued"] for q in QUEUES):
+                world.t += 20
+
+
+@pytest.mark.short
+@pytest.mark.parametrize("seed", range(scaled(6, 1)))
+def test_the_account_adds_up_no_bound_is_passed_and_nothing_is_left(world, seed):
+    draw = random.Random(seed)
+    callers = Callers(world, draw)
+    steps = [callers.publish] * 5 + [callers.fetch, callers.finish] * 3 + [callers.operate] * 2
+    steps += [callers.renew, callers.repeat, callers.pass_time]
+    with contextlib.ExitStack() as undo:
+        undo.callback(vars(world.broker).pop, "run")
+        for _ in range(scaled(500, 120)):
+            draw.choice(steps)()
+            callers.check()
+    callers.drain()
+    assert sum(world.counts(queue)["accepted"] for queue in QUEUES) == callers.accepted
+    assert not any(world.counts(queue)["evicted"] for queue in QUEUES)
+    assert scaled(callers.has_seen["queue_full"] + callers.has_seen["tenant_full"], True)
+    world.assert_clean("q r")
