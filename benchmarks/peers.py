@@ -49,4 +49,5 @@ def build(peer, url, record, backend=False, policy=None):
 
 
 if settings := os.environ.get("FAIRQUEUE_BENCHMARK"):
-    app = broker = build(**json.loads(settings)).app
+    peer = build(**json.loads(settings))
+    app = broker = peer.app

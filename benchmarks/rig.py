@@ -45,14 +45,15 @@ def wait_for(condition, timeout_s=90, every_s=0.02):
 
 
 class Rig:
-    def __init__(self, server, peer, **settings):
+    def __init__(self, server, peer, path=None, **settings):
+        """Its other processes import from `path` first, which may hold another release."""
         self._folder = tempfile.TemporaryDirectory()
         self.record = Path(self._folder.name, "record")
         self.redis = redis.Redis.from_url(server.url)
         self.redis.flushall()
         self._settings = {"peer": peer, "url": server.url, "record": str(self.record), **settings}
         self.peer = peers.build(**self._settings)
-        self._workers = []
+        self._workers, self._path = [], path
 
     def __enter__(self):
         return self
@@ -64,19 +65,25 @@ class Rig:
         gc.collect()
         self._folder.cleanup()
 
-    def start_worker(self, slots=4, pool="prefork"):
+    def _process_options(self, **settings):
+        env = {"FAIRQUEUE_BENCHMARK": json.dumps(self._settings | settings), "C_FORCE_ROOT": "1"}
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [self._path, str(ROOT)]))
+        return {"env": os.environ | env, "cwd": self._folder.name}
+
+    def run_python(self, source):
+        subprocess.run([sys.executable, "-c", source], check=True, **self._process_options())
+
+    def start_worker(self, slots=4, pool="prefork", **settings):
         if self._settings["peer"] == peers.DRAMATIQ:
             command = ["dramatiq", "benchmarks.peers", "--processes", str(slots), "--threads", "1"]
         else:
             command = ["celery", "-A", "benchmarks.peers", "worker", "-c", str(slots), "-P", pool]
             command += ["--without-mingle", "-l", "ERROR"]
-        env = {"FAIRQUEUE_BENCHMARK": json.dumps(self._settings), "C_FORCE_ROOT": "1"}
         quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
         self._workers.append(
             subprocess.Popen(
                 [sys.executable, "-m", *command],
-                env=os.environ | env,
-                cwd=ROOT,
+                **self._process_options(**settings),
                 start_new_session=True,
                 **quiet,
             )
@@ -86,8 +93,11 @@ class Rig:
     def start_idle_worker(self, **options):
         """A worker that has run a few tasks, and has nothing left to do."""
         worker = self.start_worker(**options)
+        if self._path:
+            self.run_python("from benchmarks.peers import peer; [peer.send('-') for _ in range(8)]")
         for count in range(1, 9):
-            self.peer.send("warm-up")
+            if not self._path:
+                self.peer.send("warm-up")
             self.wait_for_runs(count)
         self.record.write_bytes(b"")
         return worker
@@ -107,14 +117,24 @@ def spread(values, digits=2):
     return "{} ({} to {})".format(*(f"{figure:,.{digits}f}" for figure in figures))
 
 
-def compare(title, measure, names, rounds, digits=0):
-    """Measures each in turn, round after round. Ratios are the first's figure to each other's."""
+def take_turns(measure, names, rounds):
+    """Measures each in turn, round after round. Returns each one's results."""
     results = {name: [] for name in names}
     for number in range(rounds):
         for name in names[number % len(names) :] + names[: number % len(names)]:
             results[name].append(measure(name))
-    print(f"\n{title}: median (least to most) of {rounds}")
+    return results
+
+
+def report(title, results, digits=0):
+    """Ratios are the first's figure to each other's, in the same round."""
+    first = next(iter(results.values()))
+    print(f"\n{title}: median (least to most) of {len(first)}")
     for name, values in results.items():
-        ratios = [ours / theirs for ours, theirs in zip(results[names[0]], values, strict=True)]
-        ratio = "" if name == names[0] else f"ratio {spread(ratios)}"
+        ratios = [ours / theirs for ours, theirs in zip(first, values, strict=True)]
+        ratio = "" if values is first else f"ratio {spread(ratios)}"
         print(f"  {name:<32}{spread(values, digits):<34}{ratio}", flush=True)
+
+
+def compare(title, measure, names, rounds, digits=0):
+    report(title, take_turns(measure, names, rounds), digits)

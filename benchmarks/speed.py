@@ -14,6 +14,7 @@ from typing import NamedTuple
 import psutil
 from celery import group
 
+from benchmarks.distance import url_at
 from benchmarks.peers import DRAMATIQ, FAIRQUEUE, RANCH, STOCK, STOCK_FAIR
 from benchmarks.rig import Rig, compare, real_server, wait_for
 
@@ -26,11 +27,13 @@ def publish(rig, count):
         rig.peer.send(TENANTS[number % len(TENANTS)])
 
 
-def drained_per_second(server, peer):
+def drained_per_second(server, peer, round_trip_ms=0, **pool):
     # celery-ranch reads its whole backlog for each task, so it gets a small one.
     count = 400 if peer == RANCH else 6000
-    with Rig(server, peer) as rig:
-        worker = rig.start_idle_worker()
+    if round_trip_ms and peer == STOCK:
+        count = 1500 // round_trip_ms
+    with Rig(server, peer) as rig, url_at(server, round_trip_ms) as url:
+        worker = rig.start_idle_worker(url=url, **pool)
         os.killpg(worker.pid, signal.SIGSTOP)
         publish(rig, count)
         began = time.time()
@@ -136,6 +139,15 @@ MEASURES = {
     "drain": Measure(
         "No-op tasks drained per second", drained_per_second, [*PAIR, STOCK_FAIR, *OTHERS]
     ),
+    **{
+        f"drain-{pool}-{ms}ms": Measure(
+            f"The same on {slots} slots of {pool}, {ms} ms from Redis",
+            functools.partial(drained_per_second, round_trip_ms=ms, slots=slots, pool=pool),
+            PAIR,
+        )
+        for pool, slots in (("prefork", 4), ("threads", 32))
+        for ms in (1, 5)
+    },
     "publish": Measure("Publishes per second", published_per_second, PAIR + OTHERS),
     "publish-results": Measure(
         "Publishes per second, with a Redis result backend",

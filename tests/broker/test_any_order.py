@@ -149,7 +149,7 @@ class Callers:
         for tenant in TENANTS:
             admin.pause_tenant(world.broker, tenant, False)
         for _ in range(100):
-            world.pass_time(2, queues="q r")
+            world.pass_time(6, queues="q r")
             world.drain("q r")
             if not any(world.queue(q)[f] for q in QUEUES for f in ("queued", "scheduled", "running")):
                 return

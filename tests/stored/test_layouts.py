@@ -28,7 +28,9 @@ def test_a_dump_opens_and_drains(fleet, layout):
 
     broker.clock = lambda: dump["written_at"] + 0.5
     queue = fleet.queue()
-    assert (queue.queued, queue.held, queue.scheduled, queue.running) == (8, 1, 3, 1)
+    # Layout 1 kept a revoked task queued until it came to the front.
+    assert queue.queued + queue.totals.revoked == 8
+    assert (queue.held, queue.scheduled, queue.running) == (1, 3, 1)
     assert (queue.tenants["acme"].weight, fq.stats().resources["llm"].in_use) == (4, 1)
     assert_balanced(queue)
     assert [dead.dead_id for dead in admin.list_dead(broker)] == ["dead"]

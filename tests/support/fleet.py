@@ -96,9 +96,10 @@ class Fleet:
     def redis(self):
         return redis.Redis.from_url(self.url)
 
-    def env(self, **settings):
+    def env(self, path=None, **settings):
+        """`path` is a folder to import from before the checkout."""
         return os.environ | {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join(filter(None, [path, str(ROOT)])),
             "C_FORCE_ROOT": "1",
             "FAIRQUEUE_TEST_FOLDER": str(self.folder),
             "FAIRQUEUE_TEST_SETTINGS": json.dumps(self.settings | settings),
@@ -110,9 +111,9 @@ class Fleet:
         self.processes.append(process)
         return process
 
-    def script(self, source):
+    def script(self, source, **settings):
         """Runs Python in another process, with `app`, `fq` and `tasks` at hand."""
-        return self.spawn("-u", "-c", f"from {APP} import app, fq, tasks\n{source}")
+        return self.spawn("-u", "-c", f"from {APP} import app, fq, tasks\n{source}", **settings)
 
     def worker(self, *options, slots=4, wait=True, **settings):
         """Starts a plain `celery worker`. `settings` replace this app's, such as `fair=False`."""

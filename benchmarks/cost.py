@@ -1,0 +1,72 @@
+"""What a task costs Redis from its publish to its finish, with real producers and workers."""
+
+import argparse
+import os
+import signal
+import tempfile
+
+from benchmarks.peers import FAIRQUEUE, STOCK
+from benchmarks.rig import Rig, real_server, report, take_turns
+from tests.support import released
+
+TASKS = 5000
+LAYOUT_1 = f"fairqueue at {released.LAYOUT_1}"
+POOLS = {"prefork": 4, "threads": 32}
+PUBLISH = f"""
+from benchmarks.peers import peer
+for number in range({TASKS}):
+    peer.send(f"tenant{{number % 100}}")
+"""
+
+
+def spent_us(redis):
+    """All of Redis's CPU so far, and the part of it that scripts took."""
+    cpu, commands = redis.info("cpu"), redis.info("commandstats")
+    scripts = (commands.get(f"cmdstat_{name}", {}).get("usec", 0) for name in ("fcall", "evalsha"))
+    return (cpu["used_cpu_sys"] + cpu["used_cpu_user"]) * 1e6, sum(scripts)
+
+
+def microseconds_per_task(server, peer, pool, path=None):
+    """For the publish and for the drain: (CPU, script time)."""
+    with Rig(server, peer, path=path) as rig:
+        worker = rig.start_idle_worker(slots=POOLS[pool], pool=pool)
+        os.killpg(worker.pid, signal.SIGSTOP)
+        marks = [spent_us(rig.redis)]
+        rig.run_python(PUBLISH)
+        marks.append(spent_us(rig.redis))
+        os.killpg(worker.pid, signal.SIGCONT)
+        rig.wait_for_runs(TASKS)
+        marks.append(spent_us(rig.redis))
+    return [
+        [(after - before) / TASKS for before, after in zip(*marks[at : at + 2], strict=True)]
+        for at in (0, 1)
+    ]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("pools", nargs="*", help=f"any of: {', '.join(POOLS)}")
+    parser.add_argument("--rounds", type=int, default=5)
+    options = parser.parse_args()
+    with real_server() as server, tempfile.TemporaryDirectory() as folder:
+        peers = {FAIRQUEUE: (FAIRQUEUE, None), STOCK: (STOCK, None)}
+        if released.is_in_history():
+            peers[LAYOUT_1] = FAIRQUEUE, released.install(folder)
+        for pool in options.pools or POOLS:
+
+            def measure(name, pool=pool):
+                return microseconds_per_task(server, peers[name][0], pool, peers[name][1])
+
+            results = take_turns(measure, list(peers), options.rounds)
+            for kind, at in (("CPU", 0), ("script time", 1)):
+                for part, phases in (("a task", (0, 1)), ("its publish", (0,)), ("the rest", (1,))):
+                    figures = {
+                        name: [sum(one[phase][at] for phase in phases) for one in rounds]
+                        for name, rounds in results.items()
+                        if name != STOCK or kind == "CPU"
+                    }
+                    report(f"{POOLS[pool]} slots of {pool}: Redis's {kind} for {part}, µs", figures)
+
+
+if __name__ == "__main__":
+    main()
