@@ -11,7 +11,7 @@
 local keys = require('call.keys')
 local rules = require('call.rules')
 
-local call, floor, remove = redis.call, math.floor, table.remove
+local call = redis.call
 
 local LAYOUT = 2
 -- Loops spend from a budget, and stop when it is gone: a unit for a task, one more for each
@@ -22,25 +22,30 @@ local main = {}
 
 -- `find_script` gives the function in `scripts/` that has a name.
 function main.run(find_script, meta_key, args)
-  local digest, now_us, name = remove(args), tonumber(remove(args)), remove(args)
-  local is_clock_injected = now_us ~= nil
-  if not is_clock_injected then
+  local last = #args
+  local name, now_us, digest = args[last - 2], args[last - 1], args[last]
+  args[last - 2], args[last - 1], args[last] = nil, nil, nil
+  local is_clock_injected = now_us ~= ''
+  if is_clock_injected then
+    now_us = tonumber(now_us)
+  else
     local time = call('TIME')
     now_us = time[1] * 1000000 + time[2]
   end
-  local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions')
-  if meta[1] and tonumber(meta[1]) > LAYOUT then
+  local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions', '2:revokes')
+  if meta[1] and meta[1] ~= '1' and tonumber(meta[1]) > LAYOUT then
     return redis.error_reply('FQ_LAYOUT ' .. meta[1])
   end
   local ctx = {
     keys = keys.open(meta_key),
     now_us = now_us,
-    now = floor(now_us / 1000),
+    now = (now_us - now_us % 1000) / 1000,
     is_clock_injected = is_clock_injected,
     budget = BUDGET,
     has_overrides = meta[2],
     trace_channel = meta[3],
     has_subscriptions = meta[4],
+    has_revokes = meta[5],
     rules = false,
     -- The records that this call has read, by name. `life/commit.lua` writes them back.
     queues = {},
@@ -49,7 +54,7 @@ function main.run(find_script, meta_key, args)
     groups = false,
   }
   if digest ~= '' then
-    ctx.rules = rules.open(ctx, digest)
+    ctx.rules = rules.open(ctx, digest, not meta[1])
     if not ctx.rules then
       return redis.error_reply('FQ_RULES missing')
     end

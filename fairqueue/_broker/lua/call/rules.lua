@@ -5,7 +5,7 @@ local keys = require('call.keys')
 local call, decode = redis.call, cjson.decode
 
 -- The cache is emptied when it has this many entries, over all digests.
-local MOST_CACHED = 5000
+local MOST_CACHED, MOST_IN_WHOLE = 5000, 200
 
 local rules = {}
 
@@ -18,29 +18,50 @@ local function count_entry()
   end
 end
 
+-- Small rules are decoded whole when they are used again, and Redis is then not asked for any field.
+local function read_whole(top)
+  top.is_whole = call('HLEN', top.key) <= MOST_IN_WHOLE
+  local stored = top.is_whole and call('HGETALL', top.key) or {}
+  for i = 1, #stored, 2 do
+    top.fields[stored[i]] = stored[i] ~= 'source' and decode(stored[i + 1])
+    count_entry()
+  end
+end
+
 -- The top-level rules, or nil if the caller has to store its rules again.
-function rules.open(ctx, digest)
+-- `is_store_empty` says that Redis has lost its data, so that it surely lacks them.
+function rules.open(ctx, digest, is_store_empty)
   local key = keys.rules(ctx, digest)
   local top = cache[key]
   if top then
-    return call('HEXISTS', key, 'top') == 1 and top or nil
+    -- Other processes read the stored rules too, so even those that are here whole are looked for.
+    local since_check = ctx.now - top.checked_at
+    if top.is_whole and since_check >= 0 and since_check < 1000 and not is_store_empty then
+      return top
+    elseif call('HEXISTS', key, 'top') == 0 then
+      return nil
+    elseif top.is_whole == nil then
+      read_whole(top)
+    end
+    top.checked_at = ctx.now
+    return top
   end
   local stored = call('HGET', key, 'top')
   if not stored then
     return nil
   end
   top = decode(stored)
-  top.key, top.fields = key, {}
+  top.key, top.fields, top.checked_at = key, {}, ctx.now
   count_entry()
   cache[key] = top
   return top
 end
 
--- One field, such as 'q:celery', or false. The caller must not change it.
+-- One field, such as 'q:celery', if there is one. The caller must not change it.
 function rules.field(ctx, name)
   local top = ctx.rules
   local found = top.fields[name]
-  if found == nil then
+  if found == nil and not top.is_whole then
     local stored = call('HGET', top.key, name)
     found = stored and decode(stored)
     top.fields[name] = found
@@ -74,22 +95,26 @@ local function plan_for(ctx, own, override)
   return name and rules.field(ctx, 'p:' .. name)
 end
 
--- Defaults, then the plan, then the tenant's own keys, then its override. False is "unlimited".
-function rules.of_tenant(ctx, tenant)
-  local top = ctx.rules
-  local own = (top.has_tenants or tenant == 'default') and rules.field(ctx, 't:' .. tenant)
-  local override = rules.override_of(ctx, tenant)
-  local plan = plan_for(ctx, own, override)
-  if not (own or override or plan) then
-    return top.defaults
-  end
+local function merge(...)
   local settings = {}
-  for _, layer in ipairs({ top.defaults, plan or {}, own or {}, override or {} }) do
-    for key, value in pairs(layer) do
+  for i = 1, select('#', ...) do
+    for key, value in pairs(select(i, ...) or {}) do
       settings[key] = value
     end
   end
   return settings
+end
+
+-- Defaults, then the plan, then the tenant's own keys, then its override. False is "unlimited".
+function rules.of_tenant(ctx, tenant)
+  local top = ctx.rules
+  local own = (top.has_tenants or tenant == 'default') and rules.field(ctx, 't:' .. tenant)
+  local override = ctx.has_overrides and rules.override_of(ctx, tenant)
+  if not (own or override) then
+    top.usual = top.usual or merge(top.defaults, plan_for(ctx))
+    return top.usual
+  end
+  return merge(top.defaults, plan_for(ctx, own, override), own, override)
 end
 
 return rules

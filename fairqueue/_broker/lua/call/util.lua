@@ -32,6 +32,14 @@ function util.pull_back(key, latest)
   return #members == 50
 end
 
+-- Redis keeps a set of up to 128 short members as a flat list, which every change then walks. One that
+-- has had a long member is a skip list until it is empty, and is several times as quick to change.
+function util.make_quick_to_change(key)
+  local long = string.rep('*', 65)
+  call('ZADD', key, '0', long)
+  call('ZREM', key, long)
+end
+
 -- Of two times, where nil and 0 are none. Gives 0 if both are.
 function util.earlier(a, b)
   if not a or a == 0 then

@@ -49,7 +49,7 @@ local function head_of(ctx, q, line)
       return nil
     end
     local t = tenants.peek(ctx, q, id)
-    local account = t.extra.lines and t.extra.lines[line]
+    local account = line ~= '' and t.extra.lines and t.extra.lines[line]
     if not t.is_at_share and (line == '' and t.is_in_main_line or account and account.is_member) then
       return t
     end
@@ -79,10 +79,10 @@ local function survey_line(ctx, q, line, totals, survey)
   end
 end
 
--- Looks at the head of every line that is open to this worker.
-local function survey_lines(ctx, q, worker)
+-- Looks at the head of every line that is open to this worker. The caller may know the main line's.
+local function survey_lines(ctx, q, worker, main_head)
   local main = q.main_line
-  local best = main.count > 0 and head_of(ctx, q, '') or nil
+  local best = main_head or main.count > 0 and head_of(ctx, q, '') or nil
   local survey = {
     best = best, least_used = best and best.used, weight = main.weight, running = main.running,
     open = ONLY_THE_MAIN_LINE,
@@ -139,15 +139,22 @@ end
 -- Returns the tenant, the lines that it may use, and all open lines; or nothing.
 -- Each of those maps a line to true, or to the one tenant that may use it.
 function choosing.next_tenant(ctx, q, worker)
+  -- With one line and nobody set aside, a head that runs nothing is below any share.
+  local head = not q.extra.lines and q.at_share == 0 and q.main_line.count > 0 and head_of(ctx, q, '')
+  if head and head.running == 0 then
+    clock.move_to(q, head.used)
+    return tenants.touch(head), ONLY_THE_MAIN_LINE, ONLY_THE_MAIN_LINE
+  end
   while ctx.budget > 0 do
-    local survey = survey_lines(ctx, q, worker)
+    local survey = survey_lines(ctx, q, worker, head)
+    head = nil
     local t = survey.best
     local share = slots_per_weight(q, survey)
     if not (q.at_share > 0 and bring_back(ctx, q, share, t ~= nil)) then
       if not t then
         return nil
       elseif t.running / t.weight < share * ROUNDING or t.may_pass_share or q.rules.by_cost then
-        t.may_pass_share = nil
+        t.may_pass_share = false
         if survey.least_used then
           clock.move_to(q, survey.least_used)
         end

@@ -106,13 +106,17 @@ function clock.move_to(q, used)
   end
 end
 
+-- Returns true if it did.
 function clock.rebase_if_due(q)
   local highest = q.clock
-  for _, totals in pairs(q.extra.lines or NO_LINES) do
-    highest = max(highest, totals.clock)
+  if q.extra.lines then
+    for _, totals in pairs(q.extra.lines) do
+      highest = max(highest, totals.clock)
+    end
   end
   if highest >= REBASE_AT and not q.extra.is_rebasing then
     rebase(q)
+    return true
   end
 end
 

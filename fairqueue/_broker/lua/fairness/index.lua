@@ -13,6 +13,8 @@ local newcomers = require('fairness.newcomers')
 local call, format, floor, max = redis.call, string.format, math.floor, math.max
 local earlier, UNLISTED = util.earlier, tenants.UNLISTED
 
+local MANY_TENANTS = 16
+
 local index = {}
 
 -- `none` is the score that stands for "not in the set".
@@ -129,8 +131,9 @@ local function place_as_runnable(ctx, t, is_in_main_line, lines)
   end
 end
 
-local function place_by_time(t, oldest, expiry, is_idle)
-  local q, extra = t.q, t.extra
+-- `oldest` and `expiry` are the earliest due time and deadline among the heads of its lanes, or 0.
+local function place_head(t, oldest, expiry)
+  local q = t.q
   -- Time spent paused, or behind the tenant's own rate, is not lateness.
   oldest = (t.is_paused or oldest == 0) and 0 or max(oldest, t.since)
   if oldest ~= t.listed_oldest then
@@ -139,6 +142,11 @@ local function place_by_time(t, oldest, expiry, is_idle)
   if expiry ~= t.listed_expiry then
     list(keys.of_queue(q.key, 'expiry'), t, expiry, 0)
   end
+  t.listed_oldest, t.listed_expiry = oldest, expiry
+end
+
+local function place_timers(t, is_idle)
+  local q, extra = t.q, t.extra
   -- A shed tenant is remembered until its level has lapsed, or an empty moment would let a flood in.
   local timer = t.held_until > 0 and t.held_until or is_idle and extra.shed_until or 0
   if timer ~= t.listed_timer then
@@ -148,7 +156,7 @@ local function place_by_time(t, oldest, expiry, is_idle)
   if extra.shed ~= extra.listed_shed then
     list(keys.of_queue(q.key, 'shed'), t, extra.shed or 0, 0)
   end
-  t.listed_oldest, t.listed_expiry, t.listed_timer, extra.listed_shed = oldest, expiry, timer, extra.shed
+  t.listed_timer, extra.listed_shed = timer, extra.shed
 end
 
 local function place_as_debtor(ctx, t, is_idle)
@@ -169,7 +177,36 @@ local function is_idle(t)
   return t.queued + t.scheduled + t.staged + t.unreported + t.running == 0
 end
 
+-- The short way, for a tenant that stays in the main line with one lane, as a backlog mostly does.
+-- Only its rank and its head can have changed. Returns true if it is such a tenant.
+local function place_if_steady(t)
+  local name, lane = next(t.lanes)
+  if not (name and t.is_in_main_line and t.weight == t.listed_weight and t.listed_share == 0)
+    or t.is_at_share or t.is_paused or t.is_capped or t.held_until > 0
+    or next(t.lanes, name) or next(t.extra) or #name > 1 then
+    return false
+  end
+  local q, running, oldest = t.q, t.running, lane.due
+  local rank = running == 0 and t.used or clock.rank(t, t)
+  rank = rank - rank % 1
+  if rank ~= t.listed_rank then
+    call('ZADD', keys.ready(q.key, ''), format('%d', rank), t.id)
+    t.listed_rank = rank
+  end
+  if running ~= t.listed_running then
+    q.main_line.running, t.listed_running = q.main_line.running + running - t.listed_running, running
+  end
+  if oldest ~= t.listed_oldest or oldest < t.since or lane.deadline ~= t.listed_expiry then
+    place_head(t, oldest > 0 and oldest or 1, lane.deadline)
+  end
+  t.is_placed = true
+  return true
+end
+
 function index.place(ctx, t)
+  if place_if_steady(t) then
+    return
+  end
   local q, can_start = t.q, tenants.can_start(t)
   local oldest, expiry, is_in_main_line, lines = 0, 0, false, nil
   for name, lane in pairs(t.lanes) do
@@ -189,7 +226,8 @@ function index.place(ctx, t)
   end
   local idle = t.queued == 0 and is_idle(t)
   place_as_runnable(ctx, t, is_in_main_line, lines)
-  place_by_time(t, oldest, expiry, idle)
+  place_head(t, oldest, expiry)
+  place_timers(t, idle)
   if t.queued == 0 or t.listed_debt > 0 then
     place_as_debtor(ctx, t, idle)
   end
@@ -199,14 +237,19 @@ function index.place(ctx, t)
   end
   if is_waiting ~= t.is_waiting then
     q.waiting_tenants, t.is_waiting = max(0, q.waiting_tenants + (is_waiting and 1 or -1)), is_waiting
+    if is_waiting and q.waiting_tenants == MANY_TENANTS then
+      util.make_quick_to_change(keys.ready(q.key, ''))
+      util.make_quick_to_change(keys.of_queue(q.key, 'oldest'))
+    end
   end
   t.is_placed = true
 end
 
 function index.place_changed(ctx, q)
-  for _, t in ipairs(q.changed) do
-    if not t.is_placed then
-      index.place(ctx, t)
+  local changed = q.changed
+  for i = 1, #changed do
+    if not changed[i].is_placed then
+      index.place(ctx, changed[i])
     end
   end
 end

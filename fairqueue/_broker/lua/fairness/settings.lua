@@ -26,8 +26,9 @@ end
 
 -- Returns true if anything changed.
 function settings.apply(ctx, t)
-  local current = tenants.settings(ctx, t)
-  local is_paused, is_capped = current.paused or false, settings.is_at_cap(ctx, t)
+  local current = t.settings or tenants.settings(ctx, t)
+  local is_paused, is_capped = current.paused or false, current.max_running and settings.is_at_cap(ctx, t)
+  is_capped = is_capped or false
   if current.weight == t.weight and is_paused == t.is_paused and is_capped == t.is_capped then
     return false
   end

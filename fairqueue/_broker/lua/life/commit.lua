@@ -21,15 +21,15 @@ function commit.mark_busy(ctx, q)
 end
 
 local function save_queue(ctx, q)
-  local writes, has_tenants = {}, false
-  for _, t in ipairs(q.changed) do
-    if not index.is_forgotten(t) then
+  local writes, count, has_tenants, shelf, changed = { false, false }, 0, false, q.shelf, q.changed
+  for i = 1, #changed do
+    local t = changed[i]
+    if t.queued > 0 or not index.is_forgotten(t) then
       local packed = tenants.pack(t)
       if packed ~= t.stored then
-        writes[#writes + 1] = t.id
-        writes[#writes + 1] = packed
+        writes[count + 1], writes[count + 2], count, t.stored = t.id, packed, count + 2, packed
       end
-      has_tenants = true
+      has_tenants, shelf[t.id] = true, t
     elseif t.stored then
       call('HDEL', q.key, t.id)
     end
@@ -42,9 +42,10 @@ local function save_queue(ctx, q)
     commit.mark_busy(ctx, q)
   end
   local packed = queues.pack(q)
-  if writes[1] or packed ~= q.stored then
-    call('HSET', q.key, queues.FIELD, packed, unpack(writes))
+  if count > 0 or packed ~= q.stored then
+    call('HSET', q.key, queues.FIELD, packed, unpack(writes, 1, count))
   end
+  q.stored, shelf[queues.FIELD] = packed, q
   if q.counts then
     for counter, by in pairs(q.counts) do
       if by > 0 then
@@ -62,8 +63,7 @@ function commit.save_all(ctx)
   local is_unfinished = (ctx.groups or ctx.runs) and groups.step_all(ctx)
   for _, q in pairs(ctx.queues) do
     index.place_changed(ctx, q)
-    clock.rebase_if_due(q)
-    if q.extra.is_rebasing then
+    if clock.rebase_if_due(q) then
       index.place_changed(ctx, q)
     end
     save_queue(ctx, q)

@@ -50,10 +50,14 @@ end
 -- For an id whose task is running, or has not arrived. It ends the next task of that id to join a queue.
 function dropping.remember_revoke(ctx, id)
   call('ZADD', ctx.keys.revoked, util.int(ctx.now + REVOKE_KEPT_MS), id)
+  call('HSET', ctx.keys.meta, '2:revokes', '1')
 end
 
 -- True, once, if the task's id was revoked while no task with it waited.
 function dropping.take_revoke(ctx, task)
+  if not ctx.has_revokes then
+    return false
+  end
   local id = tasks.id_of(task)
   local kept_until = call('ZSCORE', ctx.keys.revoked, id)
   return kept_until and call('ZREM', ctx.keys.revoked, id) == 1 and ctx.now <= tonumber(kept_until)

@@ -15,7 +15,7 @@ local ELEMENT = '<ddds'
 -- How far from an end of a list a task is looked for, or put back.
 local NEAR = 256
 
-local lanes = {}
+local lanes = { ELEMENT = ELEMENT }
 
 local function element_of(task)
   return packing.pack(ELEMENT, task.due, task.seq, task.deadline, task.ref)
@@ -85,14 +85,17 @@ function lanes.push(t, task, command, behind)
     lane.due, lane.seq, lane.deadline = task.due, task.seq, task.deadline
   end
   lane.size = lane.size + 1
-  adjust(t, 'queued', 1)
-  adjust(t, 'bytes', task.size)
+  local q, size, length = t.q, task.size, nil
+  t.queued, t.bytes, q.queued, q.bytes = t.queued + 1, t.bytes + size, q.queued + 1, q.bytes + size
+  t.is_placed = false
   if behind then
-    reconcile(t, lane, call(command, key, 'AFTER', behind, element_of(task)))
+    length = call(command, key, 'AFTER', behind, element_of(task))
   else
-    reconcile(t, lane, call(command, key, element_of(task)))
+    length = call(command, key, element_of(task))
   end
-  t.q.wakes = t.q.wakes or tenants.can_start(t)
+  if length ~= lane.size + lane.gaps then
+    reconcile(t, lane, length)
+  end
 end
 
 function lanes.came_before(a, b)
@@ -119,9 +122,15 @@ function lanes.push_in_order(t, task)
 end
 
 local function count_out(t, lane, task)
+  local q, size = t.q, task.size
   lane.size = lane.size - 1
-  adjust(t, 'queued', -1)
-  adjust(t, 'bytes', -task.size)
+  if t.queued > 0 and q.queued > 0 and t.bytes >= size and q.bytes >= size then
+    t.queued, t.bytes, q.queued, q.bytes = t.queued - 1, t.bytes - size, q.queued - 1, q.bytes - size
+    t.is_placed = false
+  else
+    adjust(t, 'queued', -1) -- Redis has evicted a record.
+    adjust(t, 'bytes', -size)
+  end
 end
 
 -- Takes a task off a lane with 'LPOP' or 'RPOP'. Gives nothing if it met a gap.

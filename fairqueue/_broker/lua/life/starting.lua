@@ -28,7 +28,11 @@ local function goes_before(name, lane, other_name, other)
 end
 
 local function choose_lane(t, usable)
-  local best
+  local best = next(t.lanes)
+  if best and #best == 1 and usable[''] and not next(t.lanes, best) then
+    return best -- Its only lane needs nothing.
+  end
+  best = nil
   for name, lane in pairs(t.lanes) do
     local user = usable[sub(name, 2)]
     if (user == true or user == t.id) and (not best or goes_before(name, lane, best, t.lanes[best])) then
@@ -44,7 +48,9 @@ local function take_task(ctx, t, usable)
   if settings.apply(ctx, t) then
     return nil
   end
-  dropping.drop_expired_heads(ctx, t)
+  if t.listed_expiry > 0 or limits.max_wait then
+    dropping.drop_expired_heads(ctx, t)
+  end
   local lane = ctx.budget > 0 and choose_lane(t, usable)
   if not lane then
     return nil
@@ -101,7 +107,7 @@ local function grant_lease(ctx, t, task, worker, number)
   local q, top, line = t.q, ctx.rules, sub(task.lane, 2)
   local lease = {
     number = number, started = ctx.now, billed_us = 0, in_flight = 0, overflow_size = task.overflow_size,
-    may_repeat = top.acks_late ~= (top.has_ack_exceptions and rules.field(ctx, 'a:' .. task.name)),
+    may_repeat = top.acks_late ~= (top.has_ack_exceptions and rules.field(ctx, 'a:' .. task.name) or false),
     ref = task.ref, queue = task.queue, tenant = task.tenant, lane = task.lane, item = task.item,
   }
   if line ~= '' then
@@ -110,9 +116,11 @@ local function grant_lease(ctx, t, task, worker, number)
   if q.rules.by_cost then
     clock.bill(t, line, max(task.cost, 0.001) * 1000000)
   end
-  tenants.adjust(t, 'running', 1)
-  settings.update_cap(ctx, t)
-  t.leased_until, q.started_at = max(t.leased_until, ctx.now + top.lease), ctx.now
+  t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
+  if t.settings.max_running then
+    settings.update_cap(ctx, t)
+  end
+  t.leased_until = max(t.leased_until, ctx.now + top.lease)
   workers.put_lease(worker, lease)
 end
 
@@ -132,8 +140,8 @@ function starting.start_next(ctx, q, worker, number)
     ctx.budget = ctx.budget - 1
     if task then
       -- The queue has had its chance at every open resource, whether or not it took it.
-      for line in pairs(open) do
-        if line ~= '' then
+      if q.extra.lines then
+        for line in pairs(open) do
           choosing.leave_resources(ctx, q, line)
         end
       end

@@ -14,7 +14,7 @@ end
 
 -- The tenant's meters. Each also has the `reason`, `limit` and `window` of a refusal.
 function allowance.open(ctx, tenant, settings)
-  local meters = {}
+  local meters = { nil } -- With room for one.
   if settings.rate then
     local meter = allowance.open_rate(ctx, 't:' .. tenant, settings.algorithm, settings.rate, settings.burst)
     meter.reason, meter.limit, meter.window = 'rate', settings.rate[1], settings.rate[2]
@@ -40,9 +40,19 @@ function allowance.wait(meters, cost)
   return longest, cause
 end
 
+-- Whether every meter has this much left now.
+function allowance.covers(meters, cost)
+  for i = 1, #meters do
+    if meters[i].left < cost or cost == 0 and meters[i].wait(0) > 0 then
+      return false
+    end
+  end
+  return true
+end
+
 function allowance.spend(meters, cost)
-  for _, meter in ipairs(meters) do
-    meter.spend(cost, 0)
+  for i = 1, #meters do
+    meters[i].spend(cost, 0)
   end
 end
 

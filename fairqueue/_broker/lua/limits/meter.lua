@@ -20,15 +20,14 @@ function meter.read(ctx, key)
   return tonumber(a), tonumber(b), tonumber(c)
 end
 
--- Formatting a whole number as one is several times as quick.
-local function text_of(number)
-  return format(number % 1 == 0 and number < 1e17 and number > -1e17 and '%d' or '%.17g', number)
-end
-
 -- `is_timeless` is for state that stays true when the clock is set back.
 function meter.write(ctx, key, lasts, a, b, c, is_timeless)
-  local state = format('%s %s %s %d', text_of(a), text_of(b), text_of(c or 0), is_timeless and 0 or ctx.now)
-  call('SET', key, state, 'PX', util.lifetime(ctx, math.min(math.max(lasts, 0), 1e13)))
+  c = c or 0
+  -- Formatting whole numbers as such is several times as quick.
+  local is_whole = b % 1 == 0 and c % 1 == 0 and b < 1e17 and c < 1e17
+  local form = is_whole and (a % 1 == 0 and a * a < 1e34 and '%d %d %d %d' or '%.17g %d %d %d')
+  local state = format(form or '%.17g %.17g %.17g %d', a, b, c, is_timeless and 0 or ctx.now)
+  call('SET', key, state, 'PX', util.lifetime(ctx, lasts < 0 and 0 or lasts > 1e13 and 1e13 or lasts))
 end
 
 return meter

@@ -4,12 +4,17 @@ local keys = require('call.keys')
 local packing = require('call.packing')
 local rules = require('call.rules')
 local util = require('call.util')
+local memory = require('records.memory')
 
-local call = redis.call
+local call, pack, unpack = redis.call, packing.pack, packing.unpack
 
-local FORMAT = '<' .. string.rep('d', 33) .. 'BBBssss'
+-- The front is all that `life/appending.lua` reads or changes.
+local FRONT = '<dddddddddBs'
+local FORMAT = FRONT .. string.rep('d', 24) .. 'BBsss'
 
-local queues = { FIELD = '*' }
+local FIELD = '*'
+
+local queues = { FIELD = FIELD }
 
 local function blank(name, key)
   return {
@@ -42,28 +47,31 @@ local function blank(name, key)
     --   pass   the cursor of a pass over the tenants; `is_rebasing` if a rebase began it
     extra = {},
 
-    -- The rest lasts for one call.
-    name = name, key = key, rules = false, stored = false,
-    -- Tenants that were read, by id; those that may have changed; records read along with the queue's.
-    tenants = {}, changed = {}, read_ahead = false,
-    -- What to add to `counts`, whether to wake a worker, and whether the clock has been advanced.
-    counts = false, wakes = false, is_clock_fresh = false,
-    -- What a fetch found: nothing to start, when a resource may open, or work that another worker can take.
-    is_dry = false, retry_at = 0, has_work_for_others = false,
+    name = name, key = key, stored = false,
   }
+end
+
+-- The fields that last for one call.
+local function begin_call(ctx, q, shelf)
+  q.rules, q.shelf = ctx.rules and rules.of_queue(ctx, q.name), shelf
+  -- Tenants that were read, by id, and those that may have changed.
+  q.tenants, q.changed = {}, {}
+  -- What to add to `counts`, whether to wake a worker, and whether the clock has been advanced.
+  q.counts, q.wakes, q.is_clock_fresh = false, false, false
+  -- What a fetch found: nothing to start, when a resource may open, or work that another worker can take.
+  q.is_dry, q.retry_at, q.has_work_for_others = false, 0, false
 end
 
 local function parse(q, stored)
   local main = q.main_line
   local paused, has_new_reports, is_busy, extra
-  q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
-    q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
-    q.bystanders, q.bystander_weight,
-    q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
+  q.queued, q.scheduled, q.staged, q.unreported, q.gaps, q.bytes, q.seq, q.accepted, q.produced_at,
+    is_busy, q.producer_policy,
+    q.running, q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.bystanders, q.bystander_weight, q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
-    q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,
-    paused, has_new_reports, is_busy,
-    q.producer_policy, q.rechecked_for, q.repair_cursor, extra = packing.unpack(FORMAT, stored)
+    q.succeeded, q.busy_us, q.started_at,
+    paused, has_new_reports, q.rechecked_for, q.repair_cursor, extra = unpack(FORMAT, stored)
   q.is_paused, q.has_new_reports, q.is_busy = paused == 1, has_new_reports == 1, is_busy == 1
   q.stored = stored
   if extra ~= '' then
@@ -73,15 +81,28 @@ end
 
 function queues.pack(q)
   local main = q.main_line
-  return packing.pack(FORMAT,
-    q.queued, q.scheduled, q.staged, q.unreported, q.running, q.bytes, q.gaps,
-    q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
-    q.bystanders, q.bystander_weight,
-    q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
+  return pack(FORMAT,
+    q.queued, q.scheduled, q.staged, q.unreported, q.gaps, q.bytes, q.seq, q.accepted, q.produced_at,
+    q.is_busy and 1 or 0, q.producer_policy,
+    q.running, q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
+    q.bystanders, q.bystander_weight, q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
-    q.seq, q.accepted, q.succeeded, q.busy_us, q.started_at, q.produced_at,
-    q.is_paused and 1 or 0, q.has_new_reports and 1 or 0, q.is_busy and 1 or 0,
-    q.producer_policy, q.rechecked_for, q.repair_cursor, next(q.extra) and cjson.encode(q.extra) or '')
+    q.succeeded, q.busy_us, q.started_at,
+    q.is_paused and 1 or 0, q.has_new_reports and 1 or 0, q.rechecked_for, q.repair_cursor,
+    next(q.extra) and cjson.encode(q.extra) or '')
+end
+
+-- A stored record with one more queued task of this size; that task's `seq`; and the tasks and the bytes
+-- that the queue then holds at most. Nil if the queue is not being swept.
+function queues.with_one_more(ctx, stored, size)
+  local queued, scheduled, staged, unreported, gaps, bytes, seq, accepted, _, is_busy, _, rest_at =
+    unpack(FRONT, stored)
+  if is_busy == 1 then
+    queued, bytes, seq = queued + 1, bytes + size, seq % 1e12 + 1
+    local front = pack(FRONT, queued, scheduled, staged, unreported, gaps, bytes, seq, accepted + 1, ctx.now,
+      is_busy, ctx.rules.policy)
+    return front .. string.sub(stored, rest_at), seq, queued + scheduled + staged + unreported + gaps, bytes
+  end
 end
 
 -- `tenant` is optional: one that the caller will load next, which then takes no command of its own.
@@ -90,18 +111,23 @@ function queues.load(ctx, name, tenant)
   if q then
     return q
   end
-  q = blank(name, keys.queue(ctx, name))
-  local stored
+  local key, stored, stored_tenant = keys.queue(ctx, name), nil, nil
   if tenant then
-    local both = call('HMGET', q.key, queues.FIELD, tenant)
-    stored, q.read_ahead = both[1], { [tenant] = both[2] }
+    local both = call('HMGET', key, FIELD, tenant)
+    stored, stored_tenant = both[1], both[2]
   else
-    stored = call('HGET', q.key, queues.FIELD)
+    stored = call('HGET', key, FIELD)
   end
-  if stored then
-    parse(q, stored)
+  local shelf = memory.shelf_of(key)
+  q = memory.take(shelf, FIELD, stored)
+  if not q then
+    q = blank(name, key)
+    if stored then
+      parse(q, stored)
+    end
   end
-  q.rules = ctx.rules and rules.of_queue(ctx, name)
+  begin_call(ctx, q, shelf)
+  q.read_ahead_id, q.read_ahead = tenant or false, stored_tenant or false
   ctx.queues[name] = q
   ctx.budget = ctx.budget - 1
   return q

@@ -31,7 +31,8 @@ local TAIL = '<dHIsssss'
 local RECORD = HEAD .. sub(TAIL, 2)
 -- What a producer puts before the tail: eta, deadline, inherited deadline, importance, id, lane.
 -- The inherited deadline is on the clock of Redis, and the other two times on the producer's.
-local REQUEST = '<dddBss' .. sub(TAIL, 2)
+local REQUEST_FRONT, TAIL_FRONT = '<dddBss', sub(TAIL, 1, -3)
+local REQUEST = REQUEST_FRONT .. sub(TAIL, 2)
 -- The bytes of a head and of a request's front, without their text.
 local HEAD_SIZE, REQUEST_SIZE = 29, 27
 local MOST_INLINE = 1024
@@ -56,6 +57,24 @@ function tasks.from_request(ctx, request, overflow, skew)
   }
 end
 
+-- Of a request: eta, deadline, inherited deadline, id, lane, cost, queue, tenant, item, and its tail.
+function tasks.read_request(request)
+  local eta, deadline, inherited, _, id, lane, tail_at = unpack(REQUEST_FRONT, request)
+  local cost, _, _, queue, tenant, item = unpack(TAIL_FRONT, request, tail_at)
+  return eta, deadline, inherited, id, lane, cost, queue, tenant, item, sub(request, tail_at)
+end
+
+-- Stores a request as a task that is queued from now on. Returns false if its id is in use.
+function tasks.create_queued(ctx, id, lane, seq, deadline, tail, overflow)
+  local record = pack(HEAD, tasks.QUEUED, 0, 0, ctx.now, seq, deadline, lane) .. tail
+  if call('HSETNX', ctx.keys.tasks, id, record) == 0 then
+    return false
+  elseif overflow ~= '' then
+    call('HSET', ctx.keys.payloads, id, overflow)
+  end
+  return true
+end
+
 -- Gives a task that is not stored yet, and came in another form, its tail.
 function tasks.set_payload(task, payload)
   local is_small = #payload <= MOST_INLINE
@@ -76,12 +95,16 @@ function tasks.load(ctx, ref)
   local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, tenant, item, name =
     unpack(RECORD, record)
   local tail = sub(record, HEAD_SIZE + #lane + 1)
-  return {
+  local task = {
     ref = ref, state = state, queue = queue, tenant = tenant, lane = lane, name = name,
-    item = item ~= '' and item, due = due, deadline = deadline, seq = seq, tries = tries, cost = cost,
-    is_deferred = flags % 2 == 1, is_redelivered = flags >= 2,
+    due = due, deadline = deadline, seq = seq, tries = tries, cost = cost,
     tail = tail, kept = kept, overflow_size = overflow_size, size = #tail + overflow_size,
   }
+  -- A table of more than 16 fields takes twice the memory, and most tasks have none of these.
+  if flags > 0 or item ~= '' then
+    task.item, task.is_deferred, task.is_redelivered = item ~= '' and item, flags % 2 == 1, flags >= 2
+  end
+  return task
 end
 
 function tasks.id_of(task)
@@ -90,7 +113,7 @@ end
 
 function tasks.pack(task)
   local flags = (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
-  return pack(HEAD, task.state, flags, math.min(task.tries, 65535), task.due, task.seq, task.deadline,
+  return pack(HEAD, task.state, flags, task.tries < 65535 and task.tries or 65535, task.due, task.seq, task.deadline,
     task.lane) .. task.tail
 end
 
@@ -167,7 +190,9 @@ end
 
 function tasks.delete(ctx, ref, overflow_size)
   call('HDEL', ctx.keys.tasks, ref)
-  delete_overflow(ctx, ref, overflow_size)
+  if overflow_size > 0 then
+    delete_overflow(ctx, ref, overflow_size)
+  end
   tasks.unlist(ctx, ref)
 end
 

@@ -2,14 +2,19 @@
 -- A call reads it once, and `life/commit.lua` writes it once.
 local packing = require('call.packing')
 local rules = require('call.rules')
+local memory = require('records.memory')
 local queues = require('records.queue')
 
-local call, pack, unpack, max = redis.call, packing.pack, packing.unpack, math.max
+local call, pack, unpack, sub, max = redis.call, packing.pack, packing.unpack, string.sub, math.max
 
-local FORMAT = '<' .. string.rep('d', 24) .. 'BBBBBBs'
+-- The front and a lane's size are all that `life/appending.lua` reads or changes.
+local FRONT = '<ddddddd'
+local FORMAT = FRONT .. string.rep('d', 17) .. 'BBBBBBs'
+-- Where the last of those, `extra`, starts.
+local EXTRA_AT = 24 * 8 + 6 + 1
 -- The lanes follow. A lane's name is a priority digit and then its line.
 -- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
-local LANE = '<sddddd'
+local LANE, LANE_NUMBERS_SIZE = '<sddddd', 5 * 8
 
 local tenants = { UNLISTED = -1 }
 
@@ -34,17 +39,16 @@ local function blank(q, id)
     --   shed, shed_at, shed_until, listed_shed, above, started_at, gap   see `limits/shedding.lua`
     extra = {},
 
-    -- The rest lasts for one call.
-    q = q, id = id, stored = false, settings = false, is_changed = false, is_placed = true,
+    id = id, stored = false,
   }
 end
 
 local function parse(t, stored)
   local paused, capped, at_share, in_main_line, waiting, active, extra, at
-  t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
-    t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
+  t.queued, t.scheduled, t.staged, t.unreported, t.gaps, t.bytes, t.listed_held,
+    t.running, t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
     t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
-    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running, t.bystander_weight,
+    t.listed_timer, t.listed_debt, t.listed_weight, t.listed_running, t.bystander_weight,
     paused, capped, at_share, in_main_line, waiting, active, extra, at = unpack(FORMAT, stored)
   t.is_paused, t.is_capped, t.is_at_share = paused == 1, capped == 1, at_share == 1
   t.is_in_main_line, t.is_waiting, t.is_active = in_main_line == 1, waiting == 1, active == 1
@@ -61,10 +65,10 @@ end
 
 function tenants.pack(t)
   local packed = pack(FORMAT,
-    t.queued, t.scheduled, t.staged, t.unreported, t.running, t.bytes, t.gaps,
-    t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
+    t.queued, t.scheduled, t.staged, t.unreported, t.gaps, t.bytes, t.listed_held,
+    t.running, t.used, t.weight, t.epoch, t.estimate_us, t.held_until, t.since, t.leased_until,
     t.listed_rank, t.listed_share, t.listed_oldest, t.listed_expiry,
-    t.listed_timer, t.listed_debt, t.listed_held, t.listed_weight, t.listed_running, t.bystander_weight,
+    t.listed_timer, t.listed_debt, t.listed_weight, t.listed_running, t.bystander_weight,
     t.is_paused and 1 or 0, t.is_capped and 1 or 0, t.is_at_share and 1 or 0,
     t.is_in_main_line and 1 or 0, t.is_waiting and 1 or 0, t.is_active and 1 or 0,
     next(t.extra) and cjson.encode(t.extra) or '')
@@ -72,6 +76,22 @@ function tenants.pack(t)
     packed = packed .. pack(LANE, name, lane.size, lane.gaps, lane.due, lane.seq, lane.deadline)
   end
   return packed
+end
+
+-- A stored record with one more task of this size at the back of a lane, and the tasks that the tenant
+-- then holds at most. Nil if that lane is empty or the tenant is held, since an index would then change.
+function tenants.with_one_more(stored, lane, size)
+  local queued, scheduled, staged, unreported, gaps, bytes, held, rest_at = unpack(FRONT, stored)
+  local _, at = unpack('<s', stored, EXTRA_AT)
+  while held == 0 and at <= #stored do
+    local name, length, after = unpack('<sd', stored, at)
+    if name == lane then
+      local front = pack(FRONT, queued + 1, scheduled, staged, unreported, gaps, bytes + size, held)
+      return front .. sub(stored, rest_at, after - 9) .. pack('<d', length + 1) .. sub(stored, after),
+        queued + 1 + scheduled + staged + unreported + gaps
+    end
+    at = after - 8 + LANE_NUMBERS_SIZE
+  end
 end
 
 function tenants.settings(ctx, t)
@@ -97,17 +117,22 @@ function tenants.peek(ctx, q, id)
   if t then
     return t
   end
-  local stored = q.read_ahead and q.read_ahead[id]
-  if not stored and not (q.read_ahead and stored == false) then
+  local stored = q.read_ahead
+  if id ~= q.read_ahead_id then
     stored = call('HGET', q.key, id)
   end
-  t = blank(q, id)
-  if stored then
-    parse(t, stored)
-    if t.epoch ~= q.epoch then
-      tenants.move_to_epoch(t)
+  t = memory.take(q.shelf, id, stored)
+  if not t then
+    t = blank(q, id)
+    if stored then
+      parse(t, stored)
     end
-  elseif ctx.rules then
+  end
+  -- These last for one call.
+  t.q, t.settings, t.is_changed, t.is_placed, t.may_pass_share = q, false, false, true, false
+  if t.epoch ~= q.epoch then
+    tenants.move_to_epoch(t)
+  elseif not stored and ctx.rules then
     local settings = tenants.settings(ctx, t)
     t.weight, t.is_paused = settings.weight, settings.paused or false
   end
@@ -126,14 +151,18 @@ function tenants.touch(t)
   return t
 end
 
+local peek, touch = tenants.peek, tenants.touch
+
 -- The tenant, to be changed.
 function tenants.load(ctx, q, id)
-  return tenants.touch(tenants.peek(ctx, q, id))
+  return touch(q.tenants[id] or peek(ctx, q, id))
 end
 
 -- The same for the owner of a task, a lease or a demand, which names its `queue` and `tenant`.
 function tenants.owner_of(ctx, named)
-  return tenants.load(ctx, queues.load(ctx, named.queue, named.tenant), named.tenant)
+  local id = named.tenant
+  local q = ctx.queues[named.queue] or queues.load(ctx, named.queue, id)
+  return touch(q.tenants[id] or peek(ctx, q, id))
 end
 
 -- Moves a count of the tenant and of its queue together. The floor matters only after Redis has

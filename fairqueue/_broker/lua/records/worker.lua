@@ -6,15 +6,17 @@ local util = require('call.util')
 
 local call = redis.call
 
--- The field '*' is the worker's own: fence, suspects.
+-- The field '*' is the worker's own: fence, suspects, extended_at.
 -- A fetch that names a lease below `fence` was given up by its worker, and starts nothing.
 -- `suspects` counts its tasks that have been lost with a worker too often.
-local OWN_FIELD, OWN = '*', '<dd'
+local OWN_FIELD, OWN = '*', '<ddd'
+-- `extended_at` is when its expiry was last moved, which not every one of a run of fetches does.
 -- Every other field is a lease: started, billed_us, in_flight, overflow_size, may_repeat, ref, queue,
 -- tenant, lane, item. `in_flight` is how many held its resource at its start. `may_repeat` is 1 if the
 -- task may run again after its worker is lost. The rest is copied from the task, so that a renewal or
 -- a finish does not read that.
 local LEASE = '<dddIBsssss'
+local EXTENDED_EVERY_MS = 20
 
 local workers = {}
 
@@ -32,15 +34,15 @@ end
 function workers.load(ctx, id, numbers)
   local key = keys.leases(ctx, id)
   local stored = call('HMGET', key, OWN_FIELD, unpack(numbers))
-  local worker = { id = id, key = key, fence = 0, suspects = 0, leases = {}, writes = {}, deletes = {} }
-  if stored[1] then
-    worker.fence, worker.suspects = packing.unpack(OWN, stored[1])
+  local own, leases = stored[1] or packing.pack(OWN, 0, 0, 0), {}
+  local fence, suspects, extended_at = packing.unpack(OWN, own)
+  for i = 1, #numbers do
+    leases[numbers[i]] = stored[i + 1] and parse_lease(numbers[i], stored[i + 1]) or nil
   end
-  worker.stored = stored[1] or packing.pack(OWN, 0, 0)
-  for i, number in ipairs(numbers) do
-    worker.leases[number] = stored[i + 1] and parse_lease(number, stored[i + 1]) or nil
-  end
-  return worker
+  return {
+    id = id, key = key, fence = fence, suspects = suspects, extended_at = extended_at, stored = own,
+    leases = leases, writes = {}, deletes = {},
+  }
 end
 
 -- The numbers of some of its leases: all of them, if it has about `most` or fewer.
@@ -86,15 +88,17 @@ end
 
 -- `is_alive` says that the worker itself made this call, so any write also extends its leases.
 function workers.save(ctx, worker, is_alive)
-  local own, writes = packing.pack(OWN, worker.fence, worker.suspects), worker.writes
+  local writes = worker.writes
+  local own = packing.pack(OWN, worker.fence, worker.suspects, worker.extended_at)
   if worker.deletes[1] then
     call('HDEL', worker.key, unpack(worker.deletes))
   end
   if writes[1] or own ~= worker.stored then
-    call('HSET', worker.key, OWN_FIELD, own, unpack(writes))
-    if is_alive then
+    if is_alive and math.abs(ctx.now - worker.extended_at) >= EXTENDED_EVERY_MS then
       workers.extend(ctx, worker.id)
+      own = packing.pack(OWN, worker.fence, worker.suspects, ctx.now)
     end
+    call('HSET', worker.key, OWN_FIELD, own, unpack(writes))
   end
 end
 

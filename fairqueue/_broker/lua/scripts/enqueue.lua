@@ -13,6 +13,7 @@ local senders = require('records.sender')
 local tasks = require('records.task')
 local admission = require('limits.admission')
 local allowance = require('limits.allowance')
+local appending = require('life.appending')
 local arriving = require('life.arriving')
 local commit = require('life.commit')
 
@@ -58,7 +59,11 @@ return function(ctx, args)
   if senders.is_repeat(ctx, sender, number) or callback and call('EXISTS', callback) == 0 then
     return nil
   end
-  local new_tasks, skew = {}, ctx.now - args[5]
+  local skew = ctx.now - args[5]
+  if #args == 8 and not callback and appending.try(ctx, sender, number, skew, args[7], args[8]) then
+    return nil
+  end
+  local new_tasks = {}
   for at = 7, #args, 2 do
     new_tasks[#new_tasks + 1] = tasks.from_request(ctx, args[at], args[at + 1], skew)
   end

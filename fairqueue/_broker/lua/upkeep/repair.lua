@@ -19,6 +19,11 @@ function repair.shared(ctx)
   if not ctx.has_subscriptions and call('EXISTS', ctx.keys.subscriptions) == 1 then
     call('HSET', ctx.keys.meta, '2:subscriptions', '1')
   end
+  if call('EXISTS', ctx.keys.revoked) == 1 then
+    call('HSET', ctx.keys.meta, '2:revokes', '1')
+  elseif ctx.has_revokes then
+    call('HDEL', ctx.keys.meta, '2:revokes')
+  end
 end
 
 -- Puts the tenant in every set that its record says it is in. Returns true if any lacked it.
