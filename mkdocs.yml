@@ -20,6 +20,7 @@ nav:
       - how-to/fan-out.md
       - how-to/downstream.md
       - how-to/adopt.md
+      - how-to/upgrade.md
       - how-to/beside.md
       - how-to/sizing.md
       - how-to/simulate.md

@@ -1,4 +1,4 @@
-"""A loopback proxy that puts a delay between a worker and Redis. Run it with: port, milliseconds."""
+"""A loopback proxy that puts a delay before Redis. Its arguments: port, milliseconds."""
 
 import contextlib
 import socket

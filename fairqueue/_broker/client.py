@@ -68,8 +68,11 @@ class PoolServer:
 
 
 def _pack(words: Sequence[Argument]) -> bytes:
-    encoded = [word if isinstance(word, bytes) else str(word).encode() for word in words]
-    return b"*%d\r\n%b" % (len(words), b"".join([b"$%d\r\n%b\r\n" % (len(w), w) for w in encoded]))
+    parts: list[bytes | int] = [len(words)]
+    for word in words:
+        data = word if type(word) is bytes else str(word).encode()
+        parts += len(data), data
+    return (b"*%d\r\n" + b"$%d\r\n%b\r\n" * len(words)) % tuple(parts)
 
 
 class Client:

@@ -21,7 +21,7 @@ from fairqueue._broker.upgrade.mover import old_queue_names
 from fairqueue._policy.model import ResourcePolicy, TenantPolicy
 
 _FIGURES = ("served", "busy", "refused")
-_PAGE = 100
+_PAGE, _TENANTS_A_CALL = 100, 40
 _WHOLE_QUEUE = b"*"
 _PRODUCER_SEEN_MS = 60_000
 
@@ -170,8 +170,9 @@ class _QueueReading:
         found: dict[str, stats.TenantStats] = {}
         for names, room in ((self._notable(), self._most), (named, len(named))):
             full = len(found) + room
-            for start in range(0, len(names), _PAGE):
-                page = self._read_tenants(names[start : start + _PAGE]) if len(found) < full else ()
+            for start in range(0, len(names), _TENANTS_A_CALL):
+                some = names[start : start + _TENANTS_A_CALL]
+                page = self._read_tenants(some) if len(found) < full else ()
                 found.update(itertools.islice(page, full - len(found)))
         return dict(sorted(found.items(), key=lambda row: (-row[1].oldest_age, -row[1].queued)))
 

@@ -11,7 +11,7 @@ from fairqueue._policy import units
 
 Unlimited = Literal["unlimited"]
 UNLIMITED: Unlimited = "unlimited"
-# The scheduler divides microseconds by the weight, and keeps whole numbers.
+# The scheduler divides nanoseconds by the weight, and keeps whole numbers.
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 10_000
 
 _NUMBER_OR_TEXT = WithJsonSchema({"type": ["number", "string"]})

@@ -17,6 +17,7 @@ from collections.abc import Mapping
 from datetime import datetime, timezone
 from typing import Any
 
+from celery import signals
 from celery.utils.time import maybe_iso8601, maybe_make_aware
 from kombu import compression, serialization
 from kombu.utils import json as kombu_json
@@ -53,6 +54,8 @@ _USUAL_HEADERS: dict[str, Any] = {
 }
 _UNUSUAL = object()
 _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
+_quote = json.encoder.encode_basestring_ascii
+_last_front: tuple[list[Any], bytes] = [], b""
 
 
 def _usual_headers(task_id: str, name: str) -> dict[str, Any]:
@@ -92,8 +95,12 @@ def read_times(task: NewTask, fields: Mapping[str, Any], now_s: float) -> None:
 
 
 def read_canvas(task: NewTask, body: Any) -> None:
-    """Learns from the body, before it is serialized, whether a revoke may drop that."""
-    if isinstance(body, list | tuple) and task.name != _CHORD_UNLOCK:
+    """Learns from the body, before it is serialized, whether a revoke may drop that.
+
+    A receiver of `task_revoked` is given the arguments, and may need them to free a lock.
+    """
+    is_listened_for = bool(signals.task_revoked.receivers)
+    if isinstance(body, list | tuple) and task.name != _CHORD_UNLOCK and not is_listened_for:
         linked = body[2] or {}
         task.needs_body = bool(linked.get("chain") or linked.get("chord"))
 
@@ -125,16 +132,24 @@ def pack(message: Message, task: NewTask) -> None:
     body = message["body"].encode() if isinstance(message["body"], str) else message["body"]
     if kind == _JSON:
         kind, body = int(body.endswith(_USUAL_ENDING)), body.removesuffix(_USUAL_ENDING)
-    own = _without(headers, usual)
-    reprs = [own.pop(key) if isinstance(own.get(key), str) else None for key in _REPRS]
-    ending = f",{_quote(reprs[0])},{_quote(reprs[1])}".removesuffix(",0")
-    front = _encode([kind, own, properties, sorted(usual.keys() - headers.keys())])[:-1].encode()
-    task.payload = b"%b%b]\n%b" % (front, ending.encode(), body)
+    own, ending = _without(headers, usual), ""
+    for key in _REPRS:
+        ending += f",{_quote(own.pop(key))}" if isinstance(own.get(key), str) else ",0"
+    front = _front([kind, own, properties, sorted(usual.keys() - headers.keys())])
+    task.payload = b"%b%b]\n%b" % (front, ending.removesuffix(",0").encode(), body)
     task.kept = 0 if task.needs_body else len(front)
 
 
-def _quote(text: str | None) -> str:
-    return "0" if text is None else json.encoder.encode_basestring_ascii(text)
+def _front(parts: list[Any]) -> bytes:
+    """The line up to the reprs. Most of a process's tasks have the same, so the last is kept."""
+    global _last_front
+    last_parts, front = _last_front
+    if parts != last_parts:
+        front = _encode(parts)[:-1].encode()
+        # Anything but text could change later, or equal a value that is written otherwise.
+        if all(type(value) is str for part in parts[1:3] for value in part.values()):
+            _last_front = parts, front
+    return front
 
 
 def pack_unreadable(raw: bytes) -> bytes:

@@ -64,7 +64,7 @@ class OutgoingTask:
             step = channel.priority_step(message)
             task.priority = priorities.digit_of(step, channel.priority_steps)
             envelope.read_times(task, self.times, broker.now())
-            copies = [task, *(replace(task, queue=queue) for queue in queues[1:])]
+            copies = [task] + [replace(task, queue=queue) for queue in queues[1:]]
             for copy in copies:
                 envelope.pack(message, copy)
             if self.withheld:

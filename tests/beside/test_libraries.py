@@ -31,6 +31,7 @@ for task in (plain, mended):
     with contextlib.suppress(fairqueue.QueueFull):
         task.delay("full")
     task.apply_async(("late",), countdown=1, deadline=0)
+    task.apply_async(("revoked",), countdown=3600).revoke()
 """
 
 
@@ -46,6 +47,7 @@ def test_the_manuals_base_class_frees_the_locks_that_celery_once_would_keep(flee
     assert sorted(fleet.redis.keys("qo_*")) == [
         b"qo_once_tasks.plain_account-full",
         b"qo_once_tasks.plain_account-late",
+        b"qo_once_tasks.plain_account-revoked",
     ]
 
 

@@ -18,7 +18,14 @@ from tests.support.virtual import scaled
 TENANTS, QUEUES, WORKERS = "abcd", "qr", "xyz"
 TENANT_BOUND, QUEUE_BOUND, MOST_RUNNING, LIMIT = 12, 30, 3, 2
 SUMS = ("queued", "scheduled", "staged", "unreported", "running", "bytes")
-OUTCOMES = ["succeeded"] * 4 + ["failed", "unstarted", "requeued", "pushback", "lost", "undecodable"]
+OUTCOMES = ["succeeded"] * 4 + [
+    "failed",
+    "unstarted",
+    "requeued",
+    "pushback",
+    "lost",
+    "undecodable",
+]
 # The calls that a process may send again, or that the network may deliver after it gave up.
 REPEATED = ("enqueue", "reserve", "upload", "commit_group", "step_group", "fetch", "renew", "sweep")
 
@@ -151,7 +158,9 @@ class Callers:
         for _ in range(100):
             world.pass_time(6, queues="q r")
             world.drain("q r")
-            if not any(world.queue(q)[f] for q in QUEUES for f in ("queued", "scheduled", "running")):
+            if not any(
+                world.queue(q)[f] for q in QUEUES for f in ("queued", "scheduled", "running")
+            ):
                 return
             if not any(world.queue(q)["queued"] for q in QUEUES):
                 world.t += 20

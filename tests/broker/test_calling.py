@@ -68,6 +68,13 @@ def test_two_releases_libraries_share_a_server(with_functions, monkeypatch):
     assert len(world.redis.function_list()) == 2
 
 
+def test_a_lua_module_requires_only_from_its_own_layer_and_those_below():
+    layers = ["call", "records", "resources", "limits", "fairness", "life", "upkeep", "upgrade", "scripts"]
+    for name in scripts._modules():
+        needed = (layers.index(other.split(".")[0]) for other in scripts.needed_by(name))
+        assert max(needed) == layers.index(name.split(".")[0]), name
+
+
 def test_the_stand_in_for_struct_packs_the_same_bytes(world):
     source = (scripts._HERE / "lua/call/packing.lua").read_text()
     probe = f"""
@@ -76,7 +83,8 @@ def test_the_stand_in_for_struct_packs_the_same_bytes(world):
         for _, number in ipairs({{0, 1, -1, 0.1, 2^53 - 1, 1.8e15, -2.5e-7, 1e300}}) do
           local packed = struct.pack(format, number, 255, 65535, 2^32 - 1, 'text')
           if own == struct or own.pack(format, number, 255, 65535, 2^32 - 1, 'text') ~= packed
-            or own.unpack(format, packed) ~= number or select(6, own.unpack(format, packed)) ~= 21 then
+            or own.unpack(format, packed) ~= number
+            or select(6, own.unpack(format, packed)) ~= 21 then
             table.insert(differences, tostring(number))
           end
         end

@@ -172,11 +172,14 @@ CHOICES = {
 
 def test_python_and_lua_merge_the_layers_alike(world):
     draw = random.Random(1)
-    probe = scripts.joined(scripts.needed_by("call.main")) + """
+    probe = (
+        scripts.joined(scripts.needed_by("call.main"))
+        + """
         local function settings_of(ctx, args)
           return cjson.encode(require('call.rules').of_tenant(ctx, args[1]))
         end
         return require('call.main').run(function() return settings_of end, KEYS[1], ARGV)"""
+    )
 
     def layer(*plans):
         choices = CHOICES | ({"plan": plans} if plans else {})

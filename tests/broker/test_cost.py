@@ -53,9 +53,7 @@ def commands_for_a_task(world, most_commands, queues):
 
 
 def test_a_task_costs_the_same_among_a_thousand_queues(world, most_commands):
-    few, many = (
-        QueueList.of(["q", *map(str, range(count))], strict=False) for count in (5, 999)
-    )
+    few, many = (QueueList.of(["q", *map(str, range(count))], strict=False) for count in (5, 999))
     with_few = commands_for_a_task(world, most_commands, few)
     world.redis.flushall()
     assert commands_for_a_task(world, most_commands, many) == with_few < 45

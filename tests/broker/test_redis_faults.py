@@ -123,9 +123,7 @@ def test_the_list_of_kinds_is_complete(world):
 
 
 @pytest.mark.parametrize("worker_lives", scaled([True, False], [False]))
-@pytest.mark.parametrize(
-    "kind", scaled([*KINDS, "*"], ["q:q", "q:q:ready:", "leases:*"])
-)
+@pytest.mark.parametrize("kind", scaled([*KINDS, "*"], ["q:q", "q:q:ready:", "leases:*"]))
 def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
     running = load_every_kind_of_key(world)
     world.redis.delete(*world.redis.keys(world.key(kind)))

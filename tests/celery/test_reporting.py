@@ -106,6 +106,18 @@ def test_the_lease_on_reports_is_renewed_while_an_errback_runs(fleet):
     assert taken == [[]]
 
 
+@pytest.mark.parametrize("size", [1, 5000])
+def test_a_revoked_task_is_reported_without_its_arguments(fleet, size):
+    tasks = fleet.setup()
+    result = tasks.echo.apply_async(("secret" * size,), countdown=3600, compression="zlib")
+    tasks.echo.apply_async(("secret" * size,), countdown=3600).revoke()
+    result.revoke()
+    stored = [*fleet.redis.hvals("{fq}:2:tasks"), *fleet.redis.hvals("{fq}:2:payloads")]
+    assert [len(record) < 300 and b"secret" not in record for record in stored] == [True, True]
+    assert reporting.Reporter(fleet.app, fleet.fq._broker).drain("celery") == 2
+    assert result.state == states.REVOKED
+
+
 def test_an_errback_that_fails_holds_up_no_other_report(fleet):
     tasks, broker = fleet.setup(), fleet.fq._broker
 

@@ -1,12 +1,17 @@
 """Runs many tenants' tasks through seeded faults, and checks that none is lost.
 
-Workers and their children are killed and frozen, connections are cut, and Redis is killed.
+Workers and their children are killed and frozen. Connections are cut, and requests and replies are
+delayed and dropped. Redis is killed and filled, and its clock is set.
+
+Most tasks have `acks_late`. The others, which fail if their worker is lost, have a queue and a
+worker of their own, and that worker meets only the faults of Redis and the network.
 """
 
 import argparse
 import contextlib
 import io
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -18,24 +23,30 @@ import psutil
 import redis
 from kombu.exceptions import OperationalError
 
+from fairqueue import Overloaded
 from fairqueue._broker import admin
 from fairqueue._broker.local import local_server
+from tests.chaos.clock import SettableClock
 from tests.support.fleet import Fleet, assert_balanced
+from tests.support.proxy import Proxy
 from tests.support.servers import PROGRAM
 from tests.support.waiting import wait_for
 
 LEASE_S, WORKERS, TENANTS = 2, 3, 50
+QUEUES = ("celery", "early")
 # What may stay in Redis: state for each queue or process, results, and Celery's own bindings.
 LASTING = (
     "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:workers", "{fq}:dead", "{fq}:2:queues",
-    "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:q:celery:counts", "{fq}:2:q:celery:wake",
-    "{fq}:2:q:celery:served:", "{fq}:2:q:celery:busy:", "{fq}:2:q:celery:refused:",
+    "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:lease",
 )  # fmt: skip
+OF_A_QUEUE = re.compile(r"\{fq\}:2:q:\w+(:counts|:wake|:(served|busy|refused):\d+)?$")
 
 
 class Chaos:
-    def __init__(self, fleet, server, seed):
+    def __init__(self, fleet, server, proxy, clock, seed):
         self.fleet, self.server, self.random = fleet, server, random.Random(seed)
+        self.proxy, self.clock, self.redis = proxy, clock, redis.Redis.from_url(server.url)
+        self.spared = fleet.worker("-Q", "early", wait=False)
         self.workers = fleet.workers(WORKERS)
         self.faults = Counter()
         # The end of the log of each worker that exited by itself. Celery's does so if a child is
@@ -65,20 +76,45 @@ class Chaos:
     def cut_connections(self, worker):
         with contextlib.suppress(redis.RedisError):
             for kind in ("normal", "pubsub"):
-                self.fleet.redis.client_kill_filter(_type=kind)
+                self.redis.client_kill_filter(_type=kind)
 
     def kill_redis(self, worker):
         self.server.kill()
         time.sleep(LEASE_S * self.random.uniform(0, 1.5))
         self.server.start()
 
+    def _call(self):
+        """What marks a request as one of a script, or as one of the spared worker's fetches."""
+        return self.random.choice(
+            [b"\nfetch\r", b"\nenqueue\r", b"\nrenew\r", b"\n0\r\n$5\r\nearly\r"]
+        )
+
+    def delay_request(self, worker):
+        self.proxy.delay_next(self._call(), self.random.uniform(1, 6))
+
+    def delay_reply(self, worker):
+        self.proxy.delay_next(self._call(), self.random.uniform(1, 6), reply=True)
+
+    def drop_replies(self, worker):
+        self.proxy.lose_replies(3, to=self._call())
+
+    def fill_redis(self, worker):
+        with contextlib.suppress(redis.RedisError):  # It is still loading, with no limit.
+            self.redis.config_set("maxmemory", 1)
+            time.sleep(self.random.uniform(0.5, 2))
+            self.redis.config_set("maxmemory", 0)
+
+    def step_clock(self, worker):
+        self.clock.set(0 if self.clock.offset_s else self.random.choice([-3600, 3600]))
+
     def run_until(self, is_over):
         """Every kind of fault once, in a seeded order, and again until the work is done."""
         kinds = [self.kill_worker, self.restart_worker, self.kill_child, self.kill_child]
-        kinds += [self.freeze_worker, self.cut_connections, self.kill_redis]
+        kinds += [self.freeze_worker, self.cut_connections, self.kill_redis, self.fill_redis]
+        kinds += [self.delay_request, self.delay_reply, self.drop_replies, self.step_clock] * 2
         while not (self.faults and is_over()):
             for fault in self.random.sample(kinds, len(kinds)):
-                time.sleep(self.random.uniform(0.5, 2))
+                time.sleep(self.random.uniform(0.3, 1.5))
                 fault(self.random.choice(self.workers))
                 self.faults[fault.__name__] += 1
                 for worker in self.workers:
@@ -95,16 +131,22 @@ def produce(tasks, count, seed, accepted, unsure):
         countdown = choices.choice([None] * 9 + [1])
         task_id = f"task{len(accepted) + len(unsure)}"
         try:
-            tasks.work.apply_async(arguments, countdown=countdown, task_id=task_id)
+            if choices.random() < 0.2:
+                tasks.echo.apply_async(tenant=arguments[0], task_id=task_id, queue="early")
+            else:
+                tasks.work.apply_async(arguments, countdown=countdown, task_id=task_id)
             accepted.append(task_id)
+            time.sleep(0.005)
+        except Overloaded:
+            time.sleep(0.1)
         except OperationalError:
             unsure.append(task_id)
 
 
-def run(fleet, server, count, seed):
-    late = {"task_acks_late": True, "task_reject_on_worker_lost": True}
-    tasks = fleet.setup({"lease": LEASE_S}, **late)
-    chaos, accepted, unsure = Chaos(fleet, server, seed), [], []
+def run(fleet, parts, count, seed):
+    late = {"acks_late": True, "reject_on_worker_lost": True}
+    tasks = fleet.setup({"lease": LEASE_S}, options={"work": late})
+    chaos, accepted, unsure = Chaos(fleet, *parts, seed), [], []
     producer = threading.Thread(
         target=produce, args=(tasks, count, seed, accepted, unsure), daemon=True
     )
@@ -119,14 +161,18 @@ def run(fleet, server, count, seed):
     chaos.run_until(is_over)
     producer.join(120)
     wait_for(lambda: is_reachable(fleet))
-    totals = fleet.drained(timeout=120 + count / 100).totals
+    # A countdown that was sent while the clock was ahead falls due by that clock.
+    chaos.clock.set(chaos.clock.highest_s)
+    totals, early = (fleet.drained(queue, 120 + count / 100).totals for queue in QUEUES)
     ended = Counter(row["id"] for row in fleet.record("end"))
     dead = {task.stored.task_id for task in admin.list_dead(fleet.fq._broker)}
     missing = [task_id for task_id in accepted if task_id not in ended and task_id not in dead]
+    unstarted = (dead | set(missing)) - {row["id"] for row in fleet.starts()}
+    twice = [id_ for id_, n in Counter(r["id"] for r in fleet.starts(task="echo")).items() if n > 1]
 
     def leftovers():
         keys = (key.decode() for key in fleet.redis.scan_iter(count=10_000))
-        return [key for key in keys if key != "{fq}:q:celery" and not key.startswith(LASTING)]
+        return [key for key in keys if not (key.startswith(LASTING) or OF_A_QUEUE.match(key))]
 
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not leftovers(), 20)
@@ -136,12 +182,16 @@ def run(fleet, server, count, seed):
         "faults: " + ", ".join(f"{name} {n}" for name, n in sorted(chaos.faults.items())),
         f"accepted {len(accepted)}; publishes that failed while Redis was down {len(unsure)}",
         f"ran to the end {len(ended)}, dead {len(dead)}, missing {len(missing)} {missing[:5]}",
+        f"failed without having started {len(unstarted)}",
+        f"ran twice without acks_late {len(twice)}",
         f"redelivered {totals.redelivered}, duplicate runs {ended.total() - len(ended)}",
         f"the account balances: {totals.accepted} accepted, finished {totals.finished}",
+        f"and without acks_late: {early.accepted} accepted, finished {early.finished}",
         f"keys left over: {leftovers()}",
     ]
-    is_counted_right = count == len(accepted) <= totals.accepted <= count + len(unsure)
-    return is_counted_right and not missing and not leftovers(), report
+    counted = totals.accepted + early.accepted
+    is_counted_right = count == len(accepted) <= counted <= count + len(unsure)
+    return is_counted_right and not (missing or unstarted or twice or leftovers()), report
 
 
 def is_reachable(fleet):
@@ -159,13 +209,14 @@ def main():
     durable, logs = ["--appendonly", "yes", "--appendfsync", "always"], io.StringIO()
     passed, report = False, []
     try:
-        with (
-            contextlib.redirect_stdout(logs),
-            tempfile.TemporaryDirectory() as folder,
-            local_server(durable, program=PROGRAM) as server,
-            Fleet(server.url, folder) as fleet,
-        ):
-            passed, report = run(fleet, server, options.tasks, options.seed)
+        with contextlib.redirect_stdout(logs), tempfile.TemporaryDirectory() as folder:
+            clock = SettableClock(PROGRAM, folder)
+            with (
+                local_server(durable, program=str(clock.program)) as server,
+                Proxy(server.port) as proxy,
+                Fleet(proxy.url, folder) as fleet,
+            ):
+                passed, report = run(fleet, (server, proxy, clock), options.tasks, options.seed)
     finally:
         if not passed:
             print(logs.getvalue())

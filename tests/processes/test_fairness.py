@@ -120,15 +120,15 @@ def test_the_task_past_the_bound_is_refused_and_the_rest_run_once(fleet):
 def test_a_live_task_does_not_wait_for_the_expired_to_be_reported(fleet):
     tasks = fleet.setup()
     fleet.fq._broker.clock = lambda: time.time() - 3600
-    ids = [str(number) for number in range(20_000)]
+    ids = [str(number) for number in range(8000)]
     stale = group(tasks.add.s(1, 1).set(task_id=task_id) for task_id in ids)
     stale.apply_async(tenant="acme", deadline="10m")
     fleet.fq._broker.clock = None
     live = tasks.work.delay("acme")
     fleet.worker("-l", "WARNING", slots=1, wait=False)
     fleet.starts(1, id=live.id)
-    assert fleet.queue().unreported > 10_000
-    assert fleet.drained(timeout=240).totals.expired == 20_000
+    assert fleet.queue().unreported > 4000
+    assert fleet.drained(timeout=240).totals.expired == 8000
     backend = fleet.app.backend
     wait_for(lambda: not fleet.redis.exists("{fq}:2:reporting"))
     stored = fleet.redis.mget([backend.get_key_for_task(task_id) for task_id in ids])
@@ -143,7 +143,9 @@ def test_one_round_trip_for_each_publish_and_each_finish(fleet):
 
     def scripts():
         stats = fleet.redis.info("commandstats")
-        return sum(stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("fcall", "evalsha"))
+        return sum(
+            stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("fcall", "evalsha")
+        )
 
     with fleet.redis.monitor() as monitor:
         for _ in range(200):

@@ -81,7 +81,11 @@ def test_the_exporter_counts_across_processes_and_outlives_redis(fleet, server):
     )
     fleet.worker(slots=3)
     url = metrics_url(exporter)
-    counted = [("accepted_tasks_total",), ("served_tasks_total", "succeeded"), ("run_seconds_count",)]
+    counted = [
+        ("accepted_tasks_total",),
+        ("served_tasks_total", "succeeded"),
+        ("run_seconds_count",),
+    ]
     wait_for(lambda: {samples(fetch(url))[(*name, "celery")] for name in counted} == {40}, 60)
 
     second = fleet.run("fairqueue", "exporter", "--port", url.split(":")[2].split("/")[0])

@@ -99,7 +99,8 @@ def test_a_rolling_upgrade_under_load_runs_each_task_once(fleet, old):
     sending = """
 import itertools, os, time
 for n in itertools.takewhile(lambda _: not os.path.exists("stop.released"), itertools.count()):
-    tasks.work.apply_async((f"t{n % 7}", 0.01), task_id=f"old{n}", countdown=0.5 if n % 9 == 0 else None)
+    countdown = 0.5 if n % 9 == 0 else None
+    tasks.work.apply_async((f"t{n % 7}", 0.01), task_id=f"old{n}", countdown=countdown)
     time.sleep(0.01)
 print(n + 1)
 """

@@ -1,9 +1,10 @@
-"""A loopback proxy that loses replies which Redis has already given, or goes silent."""
+"""A loopback proxy that loses or delays what passes through it, or goes silent."""
 
 import contextlib
 import selectors
 import socket
 import threading
+import time
 
 
 class Proxy:
@@ -18,6 +19,8 @@ class Proxy:
         # Connections that are numbered below this get no more replies.
         self._accepted = self._silent_below = 0
         self.unanswered = 0
+        # Each is the bytes that a request must hold, seconds, and whether its reply is what waits.
+        self.delays = []
 
     def __enter__(self):
         threading.Thread(target=self._accept, daemon=True).start()
@@ -29,6 +32,18 @@ class Proxy:
     def lose_replies(self, times, *, to=None, containing=None):
         """Loses replies to requests that hold the bytes `to`, or that hold `containing`."""
         self._to, self._containing, self.losses_left = to, containing, times
+
+    def delay_next(self, holding, seconds, *, reply=False):
+        """A delayed request still reaches Redis, even if its client has given up by then."""
+        self.delays.append((holding, seconds, reply))
+
+    def _delay(self, request, is_reply):
+        for delay in self.delays:
+            if delay[0] in request and delay[2] == is_reply:
+                with contextlib.suppress(ValueError):  # Another connection has taken it.
+                    self.delays.remove(delay)
+                    time.sleep(delay[1])
+                return
 
     def silence_open_connections(self):
         """As a firewall does when it forgets them. New connections work."""
@@ -67,9 +82,11 @@ class Proxy:
                     self.unanswered += 1
                 elif source is client:
                     request += data
+                    self._delay(request, False)
                     server.sendall(data)
                 elif self._is_lost(request, data):
                     return
                 else:
+                    self._delay(request, True)
                     request = b""
                     client.sendall(data)

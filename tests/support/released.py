@@ -20,6 +20,16 @@ def install(folder):
         archive = subprocess.check_output(["git", "-C", ROOT, "archive", LAYOUT_1])
         subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
         offline = ["--no-deps", "--no-index", "--no-build-isolation"]
-        command = [sys.executable, "-m", "pip", "install", "-q", *offline, "--target", folder, source]
+        command = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            *offline,
+            "--target",
+            folder,
+            source,
+        ]
         subprocess.run(command, check=True, capture_output=True)
     return folder

@@ -225,7 +225,9 @@ class World:
             allowed |= {"lease-times", own := f"leases:{worker.decode()}"}
             assert self.redis.hkeys(self.key(own)) in ([], [b"*"])
         lasting = {key.decode() for key in self.redis.keys("*") if self.redis.pttl(key) == -1}
-        assert {key for key in lasting - set(map(self.key, allowed)) if ":rules:" not in key} == set()
+        assert {
+            key for key in lasting - set(map(self.key, allowed)) if ":rules:" not in key
+        } == set()
 
 
 class Pool:

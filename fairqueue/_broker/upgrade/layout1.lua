@@ -88,7 +88,7 @@ function layout1.store(ctx, task)
   else
     arriving.store_or_drop(ctx, t, task)
   end
-  ctx.budget = ctx.budget - 1 - task.size / 8192
+  ctx.budget = ctx.budget - 1 - task.size / 4096
 end
 
 local function save_tenant(tenant)

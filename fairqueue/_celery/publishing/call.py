@@ -50,6 +50,8 @@ def read_call(name: object, args: Any, kwargs: Any, options: dict[str, Any]) -> 
     if not (name and isinstance(name, str)):
         raise ValueError(f"a task is sent by its name, such as 'app.add', not {name!r}")
     options["task_id"] = options.get("task_id") or uuid()
+    if _KEYWORDS.isdisjoint(options):
+        return Call(name, args, kwargs, options, [])
     given = {keyword: options.pop(keyword) for keyword in _ours(options, _KEYWORDS)}
     misplaced = [key for key in _TASK_KEYWORDS.intersection(given) if given.pop(key) is not None]
     return Call(name, args, kwargs, options, misplaced, **given)

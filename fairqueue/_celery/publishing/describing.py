@@ -15,6 +15,8 @@ from fairqueue._celery.options import TaskCatalogue, TaskOptions, parse_deadline
 from fairqueue._celery.publishing.call import Call
 from fairqueue._policy import units
 
+_RAISING, _SUPPRESSING = contextlib.nullcontext(), contextlib.suppress(Exception)
+
 
 def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTask, Kind]:
     """The task, not yet routed or serialized, and why it is being sent."""
@@ -53,7 +55,7 @@ def _is_pinned(kind: Kind, inherited: Mapping[str, Any]) -> bool:
 
 def _forgiving(kind: Kind) -> contextlib.AbstractContextManager[None]:
     """Started work is never refused, not even for arguments that make a callable fail."""
-    return contextlib.nullcontext() if kind == "new" else contextlib.suppress(Exception)
+    return _RAISING if kind == "new" else _SUPPRESSING
 
 
 def _tenant(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> str:

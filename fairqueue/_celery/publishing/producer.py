@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any
 
 from fairqueue._celery.publishing.call import warn_of_late_keywords
@@ -57,7 +58,8 @@ class TaskProducer:
         read_canvas(self._outgoing.task, body)
         options[METADATA] = self._outgoing
         options["declare"] = self._to_declare(options["exchange"], options["declare"] or ())
-        outwaiting_scripts(self.connection, lambda: self._producer.publish(body, **options))
+        producer = self._producer
+        outwaiting_scripts(producer.connection, partial(producer.publish, body, **options))
         self.unsent = None
 
     def _to_declare(self, exchange: Any, entities: Any) -> list[Any]:

@@ -23,9 +23,19 @@ logger = logging.getLogger("fairqueue")
 # The most time between sweeps, for a worker that has tasks and for one that has none.
 _BUSY_S, _IDLE_S = 1.0, 7.5
 # In a larger fleet each worker calls less often, so that together they call about this often.
-_FLEET_BEATS_A_SECOND = 50
+_FLEET_BEATS_A_SECOND, _SLOWEST_S = 50, 10.0
 # How often it looks for a change to its policy, its queues or its slots.
 _CHANGES_S = 0.25
+
+
+def pace_in_fleet_of(workers: int) -> float:
+    """The seconds between the beats of a worker that has tasks, if its leases last long enough."""
+    return max(_BUSY_S, min(_SLOWEST_S, workers / _FLEET_BEATS_A_SECOND))
+
+
+def chores_pace(pace_s: float) -> float:
+    """The seconds between chores that nothing waits for. In a small fleet, every beat has them."""
+    return 3 * (pace_s - _BUSY_S)
 
 
 def learn_task_facts(broker: Broker, consumer: Any) -> None:
@@ -66,7 +76,7 @@ class Heartbeat:
         self.pace_s = _BUSY_S
         self._consumer, self._broker, self._subscription = consumer, broker, subscription
         self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
-        self._renewed_at = self._swept_at = self._sweep_by = -math.inf
+        self._renewed_at = self._swept_at = self._sweep_by = self._figures_sent_at = -math.inf
         # The last sweep left work for the next.
         self._is_behind = False
         # The queues that have been logged as late.
@@ -74,14 +84,17 @@ class Heartbeat:
 
     def step(self) -> float:
         leases, now = self._leases, time.monotonic()
-        quarter_s = self._broker.policy().lease / 4
-        busy_s = min(self.pace_s, quarter_s)
+        lease_s = self._broker.policy().lease
+        busy_s = min(self.pace_s, lease_s / (3 if self.pace_s > _IDLE_S else 4))
+        idle_s = max(busy_s, min(_IDLE_S, lease_s / 4))
         if now - self._renewed_at >= busy_s:
             leases.send_endings(older_than_s=busy_s / 2)
             self._renew()
             self._renewed_at = now
-            leases.figures.send(self._broker)
-        every_s = busy_s if leases or self._late else min(_IDLE_S, quarter_s)
+            if now - self._figures_sent_at >= chores_pace(self.pace_s):
+                self._figures_sent_at = now
+                leases.figures.send(self._broker)
+        every_s = busy_s if leases or self._late else idle_s
         info = WorkerInfo(
             leases.worker_id,
             self._consumer.hostname,
@@ -90,7 +103,7 @@ class Heartbeat:
             self._broker.policy()._fingerprint,
         )
         if info != self.info or now >= min(self._swept_at + every_s, self._sweep_by):
-            self._sweep(info, lasts_s=max(3.0, 2 * min(_IDLE_S, quarter_s)))
+            self._sweep(info, lasts_s=max(3.0, 2 * idle_s))
         wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_CHANGES_S, wake_at - time.monotonic()))
 
@@ -129,7 +142,7 @@ class Heartbeat:
         self._sweep_by = self._swept_at + (
             math.inf if swept.again_in_s is None else swept.again_in_s
         )
-        self.pace_s = min(_IDLE_S, max(_BUSY_S, swept.worker_count / _FLEET_BEATS_A_SECOND))
+        self.pace_s = pace_in_fleet_of(swept.worker_count)
         self._leases.give_back_unknown(swept.lease_ids, stock)
         if is_changed:
             self._alarm.ring()

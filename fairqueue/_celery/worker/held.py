@@ -19,6 +19,9 @@ from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched, QueueList
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.lease import Lease
 
+# A task that runs for less than this costs the worker less than fetching it does.
+_BRIEF_S = 0.001
+
 
 class Stock(NamedTuple):
     """At one moment: of the leases numbered below `number`, the worker held those in `ids`."""
@@ -49,6 +52,8 @@ class HeldLeases:
         # Those that take a slot, and those that Celery holds back for a rate limit of its own.
         self._busy: set[Lease] = set()
         self._parked: set[Lease] = set()
+        # The names of the tasks whose last run here was brief.
+        self._brief_names: set[str] = set()
         # Endings that the broker has not heard of. The thread that pops one must send it.
         self._endings: deque[Ending] = deque()
         # The number in the next lease's id, and the same as of the last fetch that has returned.
@@ -64,6 +69,13 @@ class HeldLeases:
     @property
     def busy_count(self) -> int:
         return len(self._busy)
+
+    def has_brief_task(self, since: float) -> bool:
+        """Whether one started after this time, and the last run of its name was brief."""
+        return bool(self._brief_names) and any(
+            lease.started_at > since and lease.stored.name in self._brief_names
+            for lease in self._busy.copy()
+        )
 
     @property
     def parked_count(self) -> int:
@@ -172,6 +184,10 @@ class HeldLeases:
         assert lease.ending
         if lease.ending.outcome == "interrupted":
             self.interrupted_at = lease.ended_at
+        if lease.own_time_s < _BRIEF_S:
+            self._brief_names.add(lease.stored.name)
+        else:
+            self._brief_names.discard(lease.stored.name)
         self.count_run(lease, lease.ending.took_us)
         self.figures.note_end(lease.stored, lease.ending.outcome, lease.ending.took_us)
         self._endings.append(lease.ending)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import time
 from collections.abc import Callable
 from typing import Any
@@ -62,6 +63,8 @@ class Lease:
         # On the monotonic clock, or 0.
         self.started_at = self.ended_at = 0.0
         self.ending: Ending | None = None
+        # How long the task itself ran, without its way to the pool and back, if that is known.
+        self.own_time_s = math.inf
         # How much of its run is in the worker's figures.
         self.counted_us = 0
         # The outcome if Celery acknowledges it without ever giving it to the pool.

@@ -19,6 +19,7 @@ from fairqueue._broker.upgrade.mover import Mover
 from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.alarm import Alarm
+from fairqueue._celery.worker.heartbeat import chores_pace
 from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError
@@ -145,11 +146,15 @@ class Intake:
         self._broker, self._subscription, self._adoption = broker, subscription, adoption
         self._mover, self._pace_s = Mover(broker), pace_s
         self._found_at = self._restored_at = -math.inf
+        # When it last looked in layout 1.
+        self._looked_at = -math.inf
 
     def step(self) -> float:
         policy, now = self._broker.policy(), time.monotonic()
         consumed = self._subscription.queues()
-        has_moved = self._mover.step(consumed)
+        has_moved, rest_s = False, min(chores_pace(self._pace_s()), (now - self._found_at) / 20)
+        if now - self._looked_at >= rest_s:
+            self._looked_at, has_moved = now, self._mover.step(consumed)
         if self._adoption.take_in([name for name in consumed if policy._queue(name).enabled]):
             databases.close_connections()  # A `tenant_from` may have opened one.
             has_moved = True

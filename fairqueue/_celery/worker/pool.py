@@ -123,6 +123,8 @@ class _Job:
         info = (result[1] if result[0] else None) if isinstance(result, tuple) else result
         if info is not None:
             return self._failed(self._on_result, (result,), error_in(info))
+        if self.lease and isinstance(result, tuple) and isinstance(result[2], float):
+            self.lease.own_time_s = result[2]
         try:
             if self._on_result:
                 self._on_result(result)

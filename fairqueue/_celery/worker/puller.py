@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import threading
 import time
 from typing import Any
@@ -22,6 +23,8 @@ _RETRY_S = 0.25
 # Celery cancels its tasks just before it says that it is stopping. A fetch in between would take
 # the same tasks back.
 _REST_AFTER_CANCEL_S = 1.0
+# The longest that a free slot waits for others, so that one fetch can fill them all.
+_MOST_WAIT_S = 0.008
 # The most tasks that Celery may hold back for its rate limits when its prefetch has no limit.
 _MOST_PARKED = 1000
 
@@ -51,8 +54,12 @@ class Puller:
         self._consumer, self._subscription, self._leases = consumer, subscription, leases
         self._pool, self._delivery, self._alarm = pool, delivery, alarm
         self._is_failing = False
+        # When the last fetch returned, if it filled every free slot.
+        self._filled_at = -math.inf
 
     def pull(self) -> None:
+        if self._waits_for_others():
+            return
         order, queues = self._subscription.order, self._subscription.queues()
         # A failed fetch may have granted leases, so the next one only gives those back.
         free = self._free_slots() if queues and not self._is_failing else 0
@@ -67,6 +74,7 @@ class Puller:
         if queues:
             self._plan_next(fetched, asked, free)
         is_starved = len(leases) < asked
+        self._filled_at = -math.inf if is_starved else time.monotonic()
         if not is_starved:
             self.wants_work.clear()
         for lease in leases:
@@ -80,6 +88,14 @@ class Puller:
         if self._is_failing or self._leases.has_endings:
             self._is_failing = False
             self._alarm.ring()
+
+    def _waits_for_others(self) -> bool:
+        """Puts the fetch off while brief tasks are about to end, so that one serves them all."""
+        left_s = self._filled_at + _MOST_WAIT_S - time.monotonic()
+        if left_s <= 0 or not self._leases.has_brief_task(since=self._filled_at):
+            return False
+        self._alarm.ring_in(left_s)
+        return True
 
     def _free_slots(self) -> int:
         if is_shutting_down():

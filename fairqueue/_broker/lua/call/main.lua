@@ -15,8 +15,8 @@ local call = redis.call
 
 local LAYOUT = 2
 -- Loops spend from a budget, and stop when it is gone: a unit for a task, one more for each
--- 8 kB of it, and three for a tenant. The caller then calls again.
-local BUDGET = 200
+-- 4 kB of it, and three to five for a tenant. The caller then calls again.
+local BUDGET = 160
 
 local main = {}
 

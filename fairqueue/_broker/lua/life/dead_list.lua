@@ -42,7 +42,7 @@ function dead_list.bury(ctx, t, task, reason, name)
   end
   queues.count(t.q, 'dead')
   reports.add_task(ctx, t, task, reason)
-  ctx.budget = ctx.budget - #stored / 8192
+  ctx.budget = ctx.budget - #stored / 4096
 end
 
 return dead_list

@@ -121,7 +121,7 @@ local function let_in_next(ctx, group, run)
   local t, reason = tenants.owner_of(ctx, task), stop_reason(ctx, state, run)
   adjust(t, 'scheduled', -1)
   adjust(t, 'bytes', -task.size)
-  ctx.budget = ctx.budget - 1 - #overflow / 8192
+  ctx.budget = ctx.budget - 1 - #overflow / 4096
   if not reason then
     task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
     arriving.arrive(ctx, t, task)

@@ -130,7 +130,7 @@ local function create(ctx, task, record)
     call('HSET', ctx.keys.payloads, ref, task.overflow)
   end
   task.ref = ref
-  ctx.budget = ctx.budget - 1 - task.size / 8192
+  ctx.budget = ctx.budget - 1 - task.size / 4096
 end
 
 -- Writes the task in this state, and returns its record. A new task gets its ref.
@@ -149,7 +149,7 @@ function tasks.read_overflow(ctx, task)
   if task.overflow_size == 0 then
     return ''
   end
-  ctx.budget = ctx.budget - task.overflow_size / 8192
+  ctx.budget = ctx.budget - task.overflow_size / 4096
   return call('HGET', ctx.keys.payloads, task.ref) or ''
 end
 

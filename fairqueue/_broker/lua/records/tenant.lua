@@ -123,7 +123,7 @@ function tenants.peek(ctx, q, id)
   end
   t = memory.take(q.shelf, id, stored)
   if not t then
-    t = blank(q, id)
+    t, ctx.budget = blank(q, id), ctx.budget - 2
     if stored then
       parse(t, stored)
     end

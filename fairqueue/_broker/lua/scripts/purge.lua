@@ -51,9 +51,10 @@ end
 local function empty_lanes(ctx, q, tenant, cursor)
   local page = tenant and { '0', { tenant } } or call('HSCAN', q.key, cursor, 'COUNT', '20')
   for i = 1, #page[2], 2 do
-    local t = ctx.budget > 0 and page[2][i] ~= queues.FIELD and tenants.load(ctx, q, page[2][i])
+    local budget = ctx.budget
+    local t = budget > 0 and page[2][i] ~= queues.FIELD and tenants.load(ctx, q, page[2][i])
     if t and not next(t.lanes) then
-      ctx.budget = ctx.budget + 3 -- Or a page of tenants that are done could use the whole budget.
+      ctx.budget = budget -- Or a page of tenants that are done could use the whole budget.
     end
     while t and ctx.budget > 0 and next(t.lanes) do
       local task = lanes.pop(ctx, t, next(t.lanes), 'LPOP')

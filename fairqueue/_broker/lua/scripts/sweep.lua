@@ -29,6 +29,8 @@ local sweeping = require('upkeep.sweeping')
 local call, int, earlier = redis.call, util.int, util.earlier
 
 local SHARED_WORK_EVERY_MS = 500
+-- In a larger fleet, a worker that comes just after another only checks in.
+local LARGE_FLEET = 50
 
 local function words_of(text)
   local words = {}
@@ -42,8 +44,8 @@ end
 local function check_in(ctx, id, held)
   local key = keys.leases(ctx, id)
   local leases = call('HLEN', key) - 1
-  if leases == 0 then
-    workers.extend(ctx, id) -- Its fence must last.
+  if leases >= 0 then
+    workers.extend(ctx, id) -- Its fence must last, and so must the leases of a fetch that is on its way.
   end
   return leases > held and call('HKEYS', key) or {}
 end
@@ -94,6 +96,12 @@ return function(ctx, args)
     subscriptions.check(ctx, subscription)
   end
   local lease_numbers = check_in(ctx, args[1], tonumber(args[2]))
+
+  local worker_count = call('ZCARD', ctx.keys.workers)
+  if worker_count > LARGE_FLEET and not insisted[1] and liveness.has_just_been_observed(ctx)
+    and not sweeping.due_among(ctx, own)[1] then
+    return { -1, worker_count, call('SRANDMEMBER', ctx.keys.reporting, '100'), {}, lease_numbers }
+  end
 
   local alive = liveness.observe(ctx)
   local has_more = alive.was_set_back and util.pull_back(ctx.keys.lease_times, ctx.now + ctx.rules.lease)

@@ -27,4 +27,9 @@ function liveness.observe(ctx)
   }
 end
 
+function liveness.has_just_been_observed(ctx)
+  local since = ctx.now - (call('HGET', ctx.keys.meta, '2:beat') or 0)
+  return since > 0 and since < 100
+end
+
 return liveness

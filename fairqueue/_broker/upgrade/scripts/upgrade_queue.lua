@@ -44,7 +44,7 @@ local function move_reports(ctx, old, q)
       else
         reports.add(ctx, q, kind, string.sub(report, at))
       end
-      moved, ctx.budget = moved + 1, ctx.budget - 1 - #report / 8192
+      moved, ctx.budget = moved + 1, ctx.budget - 1 - #report / 4096
     end
   end
   return moved
