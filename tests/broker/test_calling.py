@@ -9,6 +9,9 @@ from tests.support.servers import PROGRAM
 from tests.support.virtual import World
 
 pytestmark = [pytest.mark.real_redis, pytest.mark.short]
+LAYERS = [
+    "call", "records", "resources", "limits", "fairness", "life", "upkeep", "upgrade", "scripts",
+]  # fmt: skip
 
 
 def ways_used(world):
@@ -69,10 +72,9 @@ def test_two_releases_libraries_share_a_server(with_functions, monkeypatch):
 
 
 def test_a_lua_module_requires_only_from_its_own_layer_and_those_below():
-    layers = ["call", "records", "resources", "limits", "fairness", "life", "upkeep", "upgrade", "scripts"]
     for name in scripts._modules():
-        needed = (layers.index(other.split(".")[0]) for other in scripts.needed_by(name))
-        assert max(needed) == layers.index(name.split(".")[0]), name
+        needed = (LAYERS.index(other.split(".")[0]) for other in scripts.needed_by(name))
+        assert max(needed) == LAYERS.index(name.split(".")[0]), name
 
 
 def test_the_stand_in_for_struct_packs_the_same_bytes(world):

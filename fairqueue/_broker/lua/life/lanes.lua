@@ -85,9 +85,10 @@ function lanes.push(t, task, command, behind)
     lane.due, lane.seq, lane.deadline = task.due, task.seq, task.deadline
   end
   lane.size = lane.size + 1
-  local q, size, length = t.q, task.size, nil
+  local q, size = t.q, task.size
   t.queued, t.bytes, q.queued, q.bytes = t.queued + 1, t.bytes + size, q.queued + 1, q.bytes + size
   t.is_placed = false
+  local length
   if behind then
     length = call(command, key, 'AFTER', behind, element_of(task))
   else

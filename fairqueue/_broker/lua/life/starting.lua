@@ -1,7 +1,6 @@
 -- Which of a tenant's tasks starts next, and the lease that it starts under.
 local rules = require('call.rules')
 local tasks = require('records.task')
-local tenants = require('records.tenant')
 local workers = require('records.worker')
 local allowance = require('limits.allowance')
 local deferral = require('limits.deferral')

@@ -111,7 +111,8 @@ function queues.load(ctx, name, tenant)
   if q then
     return q
   end
-  local key, stored, stored_tenant = keys.queue(ctx, name), nil, nil
+  local key = keys.queue(ctx, name)
+  local stored, stored_tenant
   if tenant then
     local both = call('HMGET', key, FIELD, tenant)
     stored, stored_tenant = both[1], both[2]

@@ -113,8 +113,8 @@ end
 
 function tasks.pack(task)
   local flags = (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
-  return pack(HEAD, task.state, flags, task.tries < 65535 and task.tries or 65535, task.due, task.seq, task.deadline,
-    task.lane) .. task.tail
+  local tries = task.tries < 65535 and task.tries or 65535
+  return pack(HEAD, task.state, flags, tries, task.due, task.seq, task.deadline, task.lane) .. task.tail
 end
 
 local function create(ctx, task, record)
