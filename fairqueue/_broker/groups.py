@@ -22,6 +22,7 @@ from fairqueue._broker.tasks import NewTask, PackedTask
 
 # The most that one call carries, so that no script runs long.
 CALL_TASKS, CALL_BYTES, CALL_TENANTS = 100, 2**19, 40
+_CHARGED_ALREADY = -1
 _SIZES = struct.Struct("<II")
 # A larger group waits in a temporary file, so that the caller's memory does not grow with it.
 _IN_MEMORY_BYTES = 2**18
@@ -65,8 +66,8 @@ class Group:
     Every method may be repeated after a lost reply.
     """
 
-    def __init__(self, mode: str, home: tuple[str, str]) -> None:
-        self._mode, self._home = mode, home
+    def __init__(self, mode: str, first_queue: str) -> None:
+        self._mode, self._first_queue = mode, first_queue
         self._spool = _Spool(_IN_MEMORY_BYTES)
         self._total = 0
         # By tenant, and then by queue.
@@ -90,9 +91,9 @@ class Group:
     def prepare(self, broker: Broker) -> Verdict | None:
         """Reserves room and uploads the tasks. After a refusal, Redis holds nothing of them."""
         self._id = self._id or secrets.token_hex(12)
-        started, home = self._mode == "started", tuple(map(escape, self._home))
+        started, queue = self._mode == "started", escape(self._first_queue)
         for words in itertools.islice(self._demand_steps(), self._reserved, None):
-            step: list[Argument] = [self._id, self._reserved, self._mode, *home]
+            step: list[Argument] = [self._id, self._reserved, self._mode, queue]
             reply = broker.run("reserve", *step, *words, despite_full=started)
             if isinstance(reply, list):
                 self.abort(broker)
@@ -137,21 +138,22 @@ class Group:
             )
 
     def _demand_steps(self) -> Iterator[list[Argument]]:
-        """The words of each step. A tenant's demands stay together, since they share a charge."""
+        """The words of each step. A tenant's first demand carries its whole cost."""
         tasks_before: Counter[str] = Counter()
         bytes_before: Counter[str] = Counter()
         words: list[Argument] = []
         count = 0
         for tenant, by_queue in self._demands.items():
+            cost = sum(demand.cost for demand in by_queue.values())
             for queue, demand in by_queue.items():
-                words += escape(queue), escape(tenant), demand.tasks, demand.size, demand.cost
+                words += escape(queue), escape(tenant), demand.tasks, demand.size, cost
                 words += demand.importance, tasks_before[queue], bytes_before[queue]
                 tasks_before[queue] += demand.tasks
                 bytes_before[queue] += demand.size
-            count += len(by_queue)
-            if count >= CALL_TENANTS:
-                yield words
-                words, count = [], 0
+                cost, count = _CHARGED_ALREADY, count + 1
+                if count == CALL_TENANTS:
+                    yield words
+                    words, count = [], 0
         if words:
             yield words
 

@@ -77,6 +77,7 @@ class _QueueReading:
         self._policy, self._is_in_layout_1 = broker.policy(), is_in_layout_1
         self._alert_age = self._policy._queue(name)._late_after_s
         snapshot = self._snapshot = records.take_snapshot(broker, name, ms(self._alert_age), most)
+        self.has_own_work = bool(snapshot.record["queued"] + snapshot.record["scheduled"])
         self._old_tenants: list[str] = []
         if is_in_layout_1:
             self._old_tenants = old_figures.add_to_queue(
@@ -283,11 +284,14 @@ def inspect(
         ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
         ("ZCARD", keys.dead_times),
     )
-    workers = [
-        stats.WorkerStats(**json.loads(info))
+    live = [
+        json.loads(info)
         for info, until_ms in zip(infos[::2], infos[1::2], strict=True)
         if float(until_ms) > now_ms
     ]
+    workers = [stats.WorkerStats(**info) for info in live]
+    # A worker of layout 1 cannot see work in layout 2.
+    served = {queue for info in live if "layout" in info for queue in info["queues"]}
     policies = defaultdict(list, {policy._fingerprint: ["this process"]})
     for worker in workers:
         policies[worker.policy].append(worker.hostname)
@@ -296,7 +300,8 @@ def inspect(
     old_queues = set(old_queue_names(broker))
     for name in sorted({*records.queue_names(broker), *old_queues, *configured}):
         reading = _QueueReading(broker, name, most, name in old_queues)
-        figures[name] = reading.figures([w for w in workers if name in w.queues], named)
+        able = workers if name in served or not reading.has_own_work else []
+        figures[name] = reading.figures([w for w in able if name in w.queues], named)
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
     return stats.Stats(

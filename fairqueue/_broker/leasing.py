@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple
 
 from redis import exceptions
 
-from fairqueue._broker.broker import Broker
+from fairqueue._broker.broker import LAYOUT, Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, unescape
 from fairqueue._broker.rules import ms
@@ -79,7 +79,7 @@ class WorkerInfo(NamedTuple):
     policy: str
 
     def pack(self) -> str:
-        return json.dumps(self._asdict(), separators=(",", ":"))
+        return json.dumps(self._asdict() | {"layout": LAYOUT}, separators=(",", ":"))
 
 
 class Swept(NamedTuple):
@@ -183,7 +183,7 @@ def sweep(
     again_ms, worker_count, reporting, oldest, numbers = broker.run(
         "sweep",
         *(info.worker_id, held, info.pack(), old, ms(lasts_s)),
-        *(_joined(info.queues), _joined(insisted), queue_list.id if queue_list else ""),
+        *(_joined(info.queues), _joined(insisted), queue_list.reference if queue_list else ""),
     )
     return Swept(
         _seconds(again_ms),

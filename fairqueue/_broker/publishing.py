@@ -63,7 +63,7 @@ class Batch:
                 continue
             self._few.append((task, task.pack()))
             if self._group or self._run or (self.total > 1 and not self._fits_one_call()):
-                self._group = self._group or Group(self._mode, self.home)
+                self._group = self._group or Group(self._mode, self.home[0])
                 for one in self._few:
                     self._group.add(*one)
                 self._few.clear()

@@ -117,11 +117,13 @@ def eject(queue: str | None) -> None:
         ]
         moved = fq._adoption.eject(name)
         click.echo(f"Moved {counted(moved, 'task')} of queue {name!r} to stock Celery's list.")
+        Reporter(fq._app, fq._broker).drain(name)  # No worker may be left to do so.
         if takers:
             warn(
                 f"Queue {name!r} has {counted(len(takers), 'live fairqueue worker')} that will "
-                "take the tasks straight back in. Set enabled = false for the queue in every "
-                "worker's policy, or stop the workers, and eject again."
+                "take the tasks straight back in. Unless you are going back to an earlier fairqueue, "
+                "set enabled = false for the queue in every worker's policy, or stop the workers, "
+                "and eject again."
             )
         elif name in stats.queues and (running := stats.queues[name].running):
             warn(f"Queue {name!r} has {counted(running, 'running task')}; eject again afterwards.")

@@ -163,7 +163,8 @@ def test_a_group_that_is_too_large_is_refused_before_any_of_it_is_stored(world, 
     assert "reserve" in scripts and not scripts & {"upload", "enqueue"}
 
 
-def test_a_staged_group_counts_unseen_and_is_given_back_if_its_producer_dies(world, monkeypatch):
+@pytest.mark.parametrize("clock_step_s", [0, -3600])
+def test_a_staged_group_counts_until_its_producer_is_given_up(world, monkeypatch, clock_step_s):
     world.configure(defaults={"max_queued": 250, "quota": "250/day"})
     lose_reply_of(world, monkeypatch, "upload")
     with pytest.raises(redis.ConnectionError):
@@ -171,7 +172,9 @@ def test_a_staged_group_counts_unseen_and_is_given_back_if_its_producer_dies(wor
     world.configure(defaults={"max_queued": 250})
     assert (world.start(), world.send().reason) == ([], "tenant_full")
     world.configure(defaults={"max_queued": 250, "quota": "250/day"})
-    world.pass_time(61)
+    world.sweep()
+    world.t += clock_step_s
+    world.pass_time(70)
     world.assert_clean()
     world.fill(250)
 
@@ -199,6 +202,13 @@ def test_a_wide_group_that_its_last_tenant_refuses_costs_the_others_nothing(worl
     assert world.publish(map(world.new_task, names[:-1]), whole=True) is None
     assert len(world.drain()) == len(names)
     world.assert_clean()
+
+
+def test_a_group_over_many_queues_is_charged_once(world):
+    world.configure(defaults={"rate": "1/s", "burst": 10, "quota": "101/day"})
+    assert world.publish([world.new_task(queue=f"q{n}") for n in range(100)], whole=True) is None
+    world.t = 91
+    assert accepted_of(world, 2) == 1
 
 
 def test_many_tasks_added_at_once_are_staged_in_parts(world):

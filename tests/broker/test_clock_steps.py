@@ -2,7 +2,8 @@
 
 import pytest
 
-from fairqueue._broker import limits
+from fairqueue._broker import leasing, limits
+from fairqueue._broker.leasing import QueueList, WorkerInfo
 from tests.support.virtual import Pool, play
 
 pytestmark = pytest.mark.short
@@ -81,6 +82,37 @@ def test_a_dead_callers_slot_is_free_within_a_lease(world, steps):
     step_through(world, steps, lambda: limits.renew_callers(world.broker, "r", ["dead.0"]))
     world.pass_time(LEASE_S)
     assert limits.enter(world.broker, "r", "alive.0")[0] == "in"
+
+
+QUEUES = QueueList.of("qrstu", strict=False)
+
+
+def sweep_as_subscriber(world):
+    leasing.sweep(world.broker, WorkerInfo("w", "host", 1, QUEUES.names, ""), 15, queue_list=QUEUES)
+
+
+def test_a_worker_on_many_queues_goes_on_taking_them_in_turn(world):
+    for queue in "qr":
+        world.fill(20, queue=queue)
+    served = ""
+    for seconds in (1, 1, -3600, 1, 1, 1, 1, 1):
+        world.t += seconds
+        sweep_as_subscriber(world)
+        served += world.start(1, QUEUES)[0].stored.queue
+    assert served[-4:].count("q") == 2
+
+
+@pytest.mark.parametrize("loss", ["clock", "flush"])
+def test_an_idle_worker_whose_list_of_queues_is_gone_is_woken(world, loss):
+    assert world.start(1, QUEUES) == []
+    if loss == "flush":
+        world.redis.flushall()
+    world.t += 3600
+    world.sweep("other")
+    world.send()
+    sweep_as_subscriber(world)
+    assert leasing.wait_for_work(world.broker, QUEUES, 1)
+    assert len(world.start(1, QUEUES)) == 1
 
 
 def test_a_quota_is_not_given_again_when_the_clock_is_set_back(world):

@@ -32,6 +32,19 @@ def test_a_revoke_does_not_reach_a_much_later_task_with_the_same_id(world):
     assert len(world.start()) == 1
 
 
+@pytest.mark.parametrize("eta", [None, 3600])
+def test_the_retry_of_a_revoked_task_is_reported_after_its_first_try_has_ended(world, eta):
+    world.send(id="same")
+    (first,) = world.start()
+    admin.revoke(world.broker, ["same"])
+    world.send(id="same", eta=eta, started=True)
+    assert (world.start(), world.reports()) == ([], [])
+    world.finish(first, outcome="retried")
+    world.t = 1
+    assert (world.start(), world.reports()) == ([], [("revoked", "same")])
+    world.assert_clean()
+
+
 def override(world, tenant, **keys):
     admin.set_override(world.broker, tenant, TenantPolicy(**keys))
 
@@ -125,6 +138,18 @@ def test_a_purge_reaches_a_fan_out_whose_let_in_items_are_all_running(world, ten
     world.finish(*running)
     assert runs.read_state(world.broker, "run")["done"]
     world.assert_clean()
+
+
+@pytest.mark.parametrize(("tenant", "count"), [("a", 50), ("b", 397)])
+def test_a_purge_finds_its_tenant_anywhere_in_a_fan_out(world, tenant, count):
+    owners = "abb" + "b" * 397
+    items = [world.new_task(name, item=f"run/{n}") for n, name in enumerate(owners)]
+    world.publish(items, run=RunOptions("run", width=3))
+    world.start(3)
+    world.fill(50, "a")
+    assert admin.purge(world.broker, "q", tenant) == count
+    assert admin.count_waiting(world.broker, "q") == 450 - count - 3
+    assert runs.read_state(world.broker, "run").get("cancelled", False) == (tenant == "b")
 
 
 def test_eject_and_take_in_keep_every_task_and_its_order(world):

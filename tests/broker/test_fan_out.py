@@ -2,7 +2,7 @@
 
 import pytest
 
-from fairqueue._broker import runs
+from fairqueue._broker import admin, runs
 from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.rules import ms
 from tests.support.virtual import EPOCH, Pool, play, scaled
@@ -92,6 +92,12 @@ def test_an_item_keeps_its_place_through_a_retry_and_a_lost_worker(world):
         succeed(world, task)
     assert letters(world) == "oo"
     world.assert_clean()
+
+
+def test_revoked_items_do_not_run_whether_or_not_they_were_let_in(world):
+    fan_out(world, [0] * 6, width=2)
+    admin.revoke(world.broker, [f"t{number}" for number in range(6)])
+    assert (world.drain(), letters(world)) == ([], "nnnnnn")
 
 
 def test_then_is_reported_once_and_enqueued_once(world):

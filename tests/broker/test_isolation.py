@@ -44,6 +44,16 @@ def test_a_quiet_tenant_waits_for_about_one_free_slot(world, visitors):
     )
 
 
+@pytest.mark.real_redis
+def test_a_quiet_tenant_does_not_pay_for_the_long_tasks_of_those_who_left(world):
+    world.publish([world.new_task(f"t{n % 20}", 1 + n % 7 / 50) for n in range(800)], whole=True)
+    events = [(5, partial(world.send, f"long{n}", 60)) for n in range(3)]
+    pool = Pool(world, 8)
+    play(world, pool, 80, [*events, (70, lambda: world.send("quiet", 0.05))])
+    (started_at,) = (task.at for task in pool.starts if task.tenant == "quiet")
+    assert started_at - 70 < 20 / 8 * 2
+
+
 @pytest.mark.parametrize(("weight", "most"), [(1, 4), (3, 6), (0.1, 1)])
 @pytest.mark.parametrize("has_run_short_tasks", [False, True])
 def test_long_tasks_take_no_more_than_their_share_of_the_slots(
@@ -128,6 +138,20 @@ def test_a_task_that_kills_its_workers_dies_alone(world, max_deliveries):
     assert sorted(task.id for task in finished) == ["a", "b", "c"]
     assert [task.dead_id for task in admin.list_dead(world.broker)] == ["poison"]
     world.assert_clean()
+
+
+def test_the_end_of_a_suspect_wakes_a_worker_for_the_next(world):
+    world.configure(acks_late=True, lease=2)
+    queues = leasing.QueueList.of("qrstu", strict=False)
+    world.fill(2)
+    for worker in "xy":
+        world.start(2, worker=worker)
+        world.pass_time(4)
+    (first,) = world.start(2, queues)
+    world.redis.delete(world.broker.keys.subscription_wake(queues.id))
+    assert world.start(2, queues, [world.ending(first)]) or (
+        leasing.wait_for_work(world.broker, queues, 1) and world.start(2, queues)
+    )
 
 
 def test_suspects_keep_no_other_task_from_a_slot(world):

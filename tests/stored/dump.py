@@ -44,12 +44,12 @@ def fill(fleet):
     for number in (0, 1):
         start(number)
         end(number, "lost")
+    tasks.ask.apply_async(("leased",), task_id="leased")
+    start(2)
     items = [tasks.add.s(number, 1).set(tenant="acme") for number in range(4)]
     run = fleet.fq.fan_out(items, width=1, then=tasks.echo.s().set(task_id="then"))
-    runs.settle(broker, start(2).item, b"o1")
-    end(2, "succeeded")
-    tasks.ask.apply_async(("leased",), task_id="leased")
-    start(3)
+    runs.settle(broker, start(3).item, b"o1")
+    end(3, "succeeded")
 
     tasks.work.apply_async(('odd {"é"} tenant',), task_id="queued", priority=5, compression="gzip")
     tasks.work.apply_async(("acme",), task_id="scheduled", countdown=60)

@@ -172,8 +172,15 @@ def test_a_rollback_gives_the_old_release_all_that_waits(fleet, old):
     tasks = fleet.setup({"tenants": {"metered": {"quota": "2/month"}}})
     sent = [tasks.work.delay("metered").id, tasks.work.apply_async(("b",), countdown=2).id]
     sent += [tasks.work.delay("acme").id for _ in range(100)]
+    fleet.fq.fan_out([tasks.echo.s() for _ in range(4)], width=2).cancel()
+    (revoked := tasks.echo.delay()).revoke()
+    tasks.echo.apply_async(queue="closed")
+    assert fleet.run("fairqueue", "pause", "--queue", "closed").returncode == 0
+    fleet.worker("-Q", "celery,closed", slots=2, **old)
+    wait_for(lambda: fleet.fq.stats().workers)
+    assert fleet.queue().workers == 0
     assert fleet.run("fairqueue", "eject").returncode == 0
-    fleet.worker(slots=2, **old)
+    assert revoked.state == states.REVOKED
     wait_for(lambda: ended(fleet) == Counter(sent), 60)
     assert Counter(row["metadata"]["tenant"] for row in fleet.starts())["acme"] == 100
     source = """
@@ -184,3 +191,5 @@ except fairqueue.QuotaExceeded as error:
     found = error.remaining
 """
     assert run_old(fleet, old, source) == 1
+    wait_for(lambda: fleet.queue("closed").held == 1)
+    assert not fleet.starts(task="echo")

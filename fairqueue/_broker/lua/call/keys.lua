@@ -48,7 +48,7 @@ function keys.leases(ctx, worker_id)
   return ctx.keys.own .. 'leases:' .. worker_id
 end
 
--- `part` is nil, 'demands' or 'tasks'.
+-- `part` is nil, 'demands', 'tasks' or 'owners'.
 function keys.group(ctx, id, part)
   return ctx.keys.own .. 'g:' .. id .. (part and ':' .. part or '')
 end

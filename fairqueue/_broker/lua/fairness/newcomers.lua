@@ -7,11 +7,24 @@
 --
 -- This must not hurt a quiet tenant, so
 --   one usual debt is free, and a newcomer takes over at most two;
---   a debt counts as at most four usual ones, so that one long task changes little;
+--   the usual debt starts at the queue's median task, and a few long tasks raise it only a little;
 --   `unpaid` fades as the clock passes the debts, unless a newcomer is still waiting one out.
 local min, max = math.min, math.max
 
+-- The usual debt is never more than this many median tasks.
+local MOST_USUAL = 4
+
 local newcomers = {}
+
+-- Moves an estimate of the median a step toward what a task was billed.
+function newcomers.note_task(q, us)
+  local median = q.median_us
+  if median == 0 then
+    q.median_us = us
+  else
+    q.median_us = us > median and min(us, median * 1.125) or max(us, median / 1.125)
+  end
+end
 
 -- For a tenant whose work has run out.
 function newcomers.note_leaver(t)
@@ -19,11 +32,11 @@ function newcomers.note_leaver(t)
   local owed_ns = (t.used - q.clock) * t.weight
   if owed_ns <= 0 then
     return
-  elseif q.usual_debt == 0 then
-    q.usual_debt = owed_ns
   end
-  owed_ns = min(owed_ns, 4 * q.usual_debt)
-  q.usual_debt = q.usual_debt + (owed_ns - q.usual_debt) / 8
+  local median_ns = q.median_us * 1000
+  local usual = q.unpaid > 0 and min(q.usual_debt, MOST_USUAL * median_ns) or median_ns
+  owed_ns = min(owed_ns, 2 * usual)
+  q.usual_debt = usual + (owed_ns - usual) / 8
   local debt = owed_ns / t.weight
   q.unpaid, q.unpaid_until = q.unpaid + debt, max(q.unpaid_until, q.clock + debt)
   t.extra.left_unpaid = debt

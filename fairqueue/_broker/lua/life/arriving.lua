@@ -1,14 +1,27 @@
 -- An accepted task on its way into its tenant's lanes.
+local tasks = require('records.task')
 local dropping = require('life.dropping')
 local runs = require('life.runs')
 local waiting = require('life.waiting')
 
+-- Celery stores RETRY just after it has published the retry, over any report that came at once. So a
+-- revoked retry is scheduled for this long, and is dropped when it falls due.
+local RETRY_STORED_MS = 1000
+
 local arriving = {}
+
+local function is_retry_of_revoked(ctx, task)
+  local first = dropping.is_revoked(ctx, task) and tasks.load(ctx, task.id)
+  return first and first.state == tasks.RUNNING
+end
 
 -- Stores the task, unless it is revoked or would be past its deadline when it falls due.
 function arriving.store_or_drop(ctx, t, task)
   if task.deadline > 0 and task.deadline < task.due then
     dropping.drop(ctx, t, task, 'expired')
+  elseif ctx.has_revokes and is_retry_of_revoked(ctx, task) then
+    task.due = ctx.now + RETRY_STORED_MS
+    waiting.store(ctx, t, task)
   elseif dropping.take_revoke(ctx, task) then
     dropping.drop(ctx, t, task, 'revoked')
   else

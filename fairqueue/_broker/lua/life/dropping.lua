@@ -51,16 +51,19 @@ end
 function dropping.remember_revoke(ctx, id)
   call('ZADD', ctx.keys.revoked, util.int(ctx.now + REVOKE_KEPT_MS), id)
   call('HSET', ctx.keys.meta, '2:revokes', '1')
+  ctx.has_revokes = true
 end
 
--- True, once, if the task's id was revoked while no task with it waited.
+-- Whether the task's id was revoked while no task with it waited.
+function dropping.is_revoked(ctx, task)
+  local kept_until = ctx.has_revokes and call('ZSCORE', ctx.keys.revoked, tasks.id_of(task))
+  return kept_until and ctx.now <= tonumber(kept_until)
+end
+
+-- The same, but true only once.
 function dropping.take_revoke(ctx, task)
-  if not ctx.has_revokes then
-    return false
-  end
-  local id = tasks.id_of(task)
-  local kept_until = call('ZSCORE', ctx.keys.revoked, id)
-  return kept_until and call('ZREM', ctx.keys.revoked, id) == 1 and ctx.now <= tonumber(kept_until)
+  return ctx.has_revokes and dropping.is_revoked(ctx, task)
+    and call('ZREM', ctx.keys.revoked, tasks.id_of(task)) == 1
 end
 
 -- Returns true if there may be more.

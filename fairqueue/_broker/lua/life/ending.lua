@@ -6,6 +6,7 @@ local workers = require('records.worker')
 local releases = require('resources.releases')
 local resources = require('resources.resource')
 local clock = require('fairness.clock')
+local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
 local dead_list = require('life.dead_list')
 local dropping = require('life.dropping')
@@ -110,7 +111,7 @@ local function give_back_resources(ctx, t, worker, lease, ended)
     account.running = max(0, account.running - 1)
   end
   if sub(line, 1, 1) == '!' then
-    worker.suspects = max(0, worker.suspects - 1)
+    worker.suspects, t.q.wakes = max(0, worker.suspects - 1), true
   end
   for _, r in ipairs(resources.of_line(ctx, line)) do
     releases.release(ctx, r, workers.holder_name(worker, lease), ended)
@@ -129,6 +130,9 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
   if took_us > 0 then
     clock.revise_estimate(t, took_us)
     clock.revise_estimate(q, took_us)
+    if not q.rules.by_cost then
+      newcomers.note_task(q, took_us)
+    end
     local task = ctx.trace_channel and tasks.load(ctx, lease.ref)
     if task then
       trace.record(ctx, task, took_us)

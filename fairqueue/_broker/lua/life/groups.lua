@@ -1,18 +1,19 @@
 -- A group is a publish that is too large for one call, or a fan-out. It is admitted whole, in steps:
 --   reserving  Each step checks and charges some tenants, whose tasks then count as `staged`. The tasks
 --              are uploaded only when all have room.
---   committed  One write says that it is accepted. Its tasks come to count as `scheduled`, and are then
+--   committed  One write says that it is accepted. Its tasks then count as `scheduled`, and are
 --              let into their lanes: all at once, or a fan-out `width` at a time.
 --   aborted    It was refused, or its producer fell silent. What it reserved and paid is given back.
 -- Any call that touches a group moves it on, and so do the sweeps, so none depends on its producer.
 --
 -- Its state is JSON:
 --   phase, steps, expires   `steps` is how many reserving steps are done
---   queue, tenant           those of its first task
+--   queue                   that of its first task
 --   total, left, skew       its tasks; those not let in; Redis's clock less the producer's
 --   has_demands             the list of what it reserved is not empty
 --   run, cancelled
--- The list `tasks` has two elements for each: its request and its overflow.
+-- The list `tasks` has two elements for each: its request and its overflow. For a fan-out, the hash
+-- `owners` counts those that are not let in, under 'queue' and under 'queue tenant'.
 local keys = require('call.keys')
 local util = require('call.util')
 local queues = require('records.queue')
@@ -63,8 +64,27 @@ function groups.pack_demand(demand)
 end
 
 function groups.delete(ctx, id)
-  call('UNLINK', keys.group(ctx, id), keys.group(ctx, id, 'demands'), keys.group(ctx, id, 'tasks'))
+  call('UNLINK', keys.group(ctx, id), keys.group(ctx, id, 'demands'), keys.group(ctx, id, 'tasks'),
+    keys.group(ctx, id, 'owners'))
   call('ZREM', ctx.keys.groups, id)
+end
+
+-- After the clock has been set back, so that no group waits for the time that was.
+function groups.hasten(ctx)
+  util.pull_back(ctx.keys.groups, ctx.now + RESERVED_MS)
+end
+
+local function count_owner(ctx, group, named, by)
+  if group.state.run then
+    call('HINCRBY', keys.group(ctx, group.id, 'owners'), named.queue, by)
+    call('HINCRBY', keys.group(ctx, group.id, 'owners'), named.queue .. ' ' .. named.tenant, by)
+  end
+end
+
+-- Whether a fan-out holds back items for this queue, and for this tenant if one is given.
+function groups.holds_items_of(ctx, id, queue, tenant)
+  local count = call('HGET', keys.group(ctx, id, 'owners'), tenant and queue .. ' ' .. tenant or queue)
+  return count and tonumber(count) > 0
 end
 
 local function settle_next_demand(ctx, group)
@@ -79,6 +99,7 @@ local function settle_next_demand(ctx, group)
   if group.state.phase == 'committed' then
     adjust(t, 'scheduled', demand.tasks)
     t.q.accepted = t.q.accepted + demand.tasks
+    count_owner(ctx, group, demand, demand.tasks)
   else
     adjust(t, 'bytes', -demand.bytes)
     if demand.paid then
@@ -121,6 +142,7 @@ local function let_in_next(ctx, group, run)
   local t, reason = tenants.owner_of(ctx, task), stop_reason(ctx, state, run)
   adjust(t, 'scheduled', -1)
   adjust(t, 'bytes', -task.size)
+  count_owner(ctx, group, task, -1)
   ctx.budget = ctx.budget - 1 - #overflow / 4096
   if not reason then
     task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
@@ -153,7 +175,7 @@ end
 function groups.step(ctx, group)
   local state = group.state
   local run = state.run and runs.load(ctx, state.run)
-  if state.phase == 'reserving' and ctx.now >= state.expires then
+  if state.phase == 'reserving' and (ctx.now >= state.expires or state.expires > ctx.now + RESERVED_MS) then
     state.phase = 'aborted'
   end
   ctx.budget = math.max(ctx.budget, 1)

@@ -9,6 +9,7 @@ local resources = require('resources.resource')
 local choosing = require('fairness.choosing')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
+local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
 local dropping = require('life.dropping')
 local lanes = require('life.lanes')
@@ -113,7 +114,9 @@ local function grant_lease(ctx, t, task, worker, number)
     take_resources(ctx, t, worker, lease, line)
   end
   if q.rules.by_cost then
-    clock.bill(t, line, max(task.cost, 0.001) * 1000000)
+    local us = max(task.cost, 0.001) * 1000000
+    clock.bill(t, line, us)
+    newcomers.note_task(q, us)
   end
   t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
   if t.settings.max_running then

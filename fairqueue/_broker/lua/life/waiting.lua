@@ -4,6 +4,7 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local dropping = require('life.dropping')
 local lanes = require('life.lanes')
 
 local call, adjust = redis.call, tenants.adjust
@@ -76,8 +77,12 @@ function waiting.move_due(ctx, q, reserve)
       adjust(t, 'scheduled', -1)
       if task and task.state == tasks.SCHEDULED then
         adjust(t, 'bytes', -task.size)
-        tasks.save(ctx, task, tasks.QUEUED)
-        lanes.push(t, task, 'RPUSH')
+        if dropping.take_revoke(ctx, task) then
+          dropping.drop(ctx, t, task, 'revoked')
+        else
+          tasks.save(ctx, task, tasks.QUEUED)
+          lanes.push(t, task, 'RPUSH')
+        end
       else
         queues.count(q, 'evicted')
       end

@@ -33,7 +33,8 @@ function admission.reply(ctx, refused)
   }
 end
 
--- The demands of a publish that is wider than one call. `publishing.py` has the order of their words.
+-- The demands of a publish that is wider than one call. `groups.py` has the order of their words.
+-- A cost of -1 says that an earlier demand has carried all of its tenant's.
 function admission.read_demands(args, from)
   local demands = {}
   for at = from, #args, 8 do
@@ -54,8 +55,8 @@ function admission.charges_for(ctx, demands)
     local settings, charge = tenants.settings(ctx, t), by_tenant[t.id]
     demand.t = t
     if charge then
-      charge.cost = charge.cost + demand.cost
-    elseif settings.rate or settings.quota then
+      charge.cost = charge.cost + max(0, demand.cost)
+    elseif (settings.rate or settings.quota) and demand.cost >= 0 then
       charge = {
         t = t, demand = demand, cost = demand.cost, meters = allowance.open(ctx, t.id, settings),
         is_deferred = allowance.is_deferred(ctx, settings),

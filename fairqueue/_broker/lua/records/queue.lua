@@ -10,7 +10,7 @@ local call, pack, unpack = redis.call, packing.pack, packing.unpack
 
 -- The front is all that `life/appending.lua` reads or changes.
 local FRONT = '<dddddddddBs'
-local FORMAT = FRONT .. string.rep('d', 24) .. 'BBsss'
+local FORMAT = FRONT .. string.rep('d', 25) .. 'BBsss'
 
 local FIELD = '*'
 
@@ -29,7 +29,7 @@ local function blank(name, key)
     -- Virtual time, as `fairness/clock.lua` explains it, and the estimate for a tenant that has none.
     clock = 0, lifted = 0, most_used = 0, epoch = 0, estimate_us = 0,
     -- What tenants left unpaid, as `fairness/newcomers.lua` explains it.
-    unpaid = 0, unpaid_until = 0, usual_debt = 0, inherited_until = 0,
+    unpaid = 0, unpaid_until = 0, usual_debt = 0, inherited_until = 0, median_us = 0,
     -- No later than the first score in `scheduled`, `timers` and `debtors`.
     next_due = 0, next_timer = 0, least_debt = 0,
     -- The last task's number, and the totals that every task changes. The hash `counts` has the others.
@@ -70,7 +70,7 @@ local function parse(q, stored)
     q.running, q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
     q.bystanders, q.bystander_weight, q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
-    q.succeeded, q.busy_us, q.started_at,
+    q.median_us, q.succeeded, q.busy_us, q.started_at,
     paused, has_new_reports, q.rechecked_for, q.repair_cursor, extra = unpack(FORMAT, stored)
   q.is_paused, q.has_new_reports, q.is_busy = paused == 1, has_new_reports == 1, is_busy == 1
   q.stored = stored
@@ -87,7 +87,7 @@ function queues.pack(q)
     q.running, q.held, q.waiting_tenants, q.at_share, main.count, main.weight, main.running,
     q.bystanders, q.bystander_weight, q.clock, q.lifted, q.most_used, q.epoch, q.estimate_us,
     q.unpaid, q.unpaid_until, q.usual_debt, q.inherited_until, q.next_due, q.next_timer, q.least_debt,
-    q.succeeded, q.busy_us, q.started_at,
+    q.median_us, q.succeeded, q.busy_us, q.started_at,
     q.is_paused and 1 or 0, q.has_new_reports and 1 or 0, q.rechecked_for, q.repair_cursor,
     next(q.extra) and cjson.encode(q.extra) or '')
 end

@@ -65,9 +65,11 @@ function workers.holder_name(worker, lease)
   return worker.id .. '.' .. lease.number
 end
 
-function workers.is_leased(ctx, holder_name)
+-- Whether the holder is a task whose worker's leases last beyond this time.
+function workers.is_leased(ctx, holder_name, beyond)
   local id, number = string.match(holder_name, '^(.+)%.(%d+)$')
-  return id and call('HEXISTS', keys.leases(ctx, id), number) == 1
+  local lapses = id and call('ZSCORE', ctx.keys.lease_times, id)
+  return lapses and tonumber(lapses) > beyond and call('HEXISTS', keys.leases(ctx, id), number) == 1
 end
 
 function workers.put_lease(worker, lease)

@@ -96,8 +96,8 @@ local function queues_with_reports(ctx, sources)
 end
 
 return function(ctx, args)
-  local subscription, length = string.match(args[5], '^%*(%w+):(%d+)')
-  if subscription and subscriptions.length(ctx, subscription) ~= tonumber(length) then
+  local subscription, length = subscriptions.parse(args[5])
+  if subscription and subscriptions.length(ctx, subscription) ~= length then
     return redis.error_reply('FQ_SUBSCRIPTION missing')
   end
   local request = {

@@ -1,6 +1,7 @@
--- Revokes some of the waiting tasks of a queue, or of one tenant in it.
+-- Revokes some of the waiting tasks of a queue, or of one tenant in it. A fan-out that loses an item so
+-- is cancelled whole.
 -- Arguments: queue; tenant or ''; the cursors that the last call returned, at first all '0'.
--- Returns {how many it revoked, then the cursors over groups, tenants and the schedule}.
+-- Returns {how many of those it revoked, then the cursors over groups, tenants and the schedule}.
 -- A cursor is '' when its pass is complete.
 local keys = require('call.keys')
 local queues = require('records.queue')
@@ -34,12 +35,13 @@ end
 local function cancel_groups(ctx, q, tenant, cursor)
   local page = call('ZSCAN', ctx.keys.groups, cursor, 'COUNT', '20')
   for i = 1, #page[2], 2 do
-    local stored = call('GET', keys.group(ctx, page[2][i]))
-    local state = stored and cjson.decode(stored)
-    local is_named = state and state.queue == q.name and state.tenant == (tenant or state.tenant)
-    if is_named and state.phase == 'committed' then
-      local run = state.run and runs.load(ctx, state.run)
-      groups.load(ctx, page[2][i]).state.cancelled = true
+    local id, due = page[2][i], tonumber(page[2][i + 1])
+    local is_named = groups.holds_items_of(ctx, id, q.name, tenant)
+    -- One that is still letting its tasks in is helped along, so that they are found in their lanes.
+    local group = (is_named or due <= ctx.now) and groups.load(ctx, id)
+    if group and is_named then
+      local run = runs.load(ctx, group.state.run)
+      group.state.cancelled = true
       if run then
         run.state.cancelled = true
       end
@@ -83,6 +85,8 @@ end
 return function(ctx, args)
   local q, tenant = queues.load(ctx, args[1]), args[2] ~= '' and args[2]
   local groups_at, tenants_at, schedule_at = args[3], args[4], args[5]
+  local owner = tenant and tenants.peek(ctx, q, tenant) or q
+  local before = owner.queued + owner.scheduled + owner.staged
   if groups_at ~= '' then
     groups_at = cancel_groups(ctx, q, tenant, groups_at)
   elseif tenants_at ~= '' then
@@ -94,5 +98,5 @@ return function(ctx, args)
   if commit.save_all(ctx) then
     groups_at = args[3] ~= '' and args[3] or '0'
   end
-  return { q.counts and q.counts.revoked or 0, groups_at, tenants_at, schedule_at }
+  return { before - owner.queued - owner.scheduled - owner.staged, groups_at, tenants_at, schedule_at }
 end

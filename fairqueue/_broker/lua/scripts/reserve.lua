@@ -1,6 +1,6 @@
 -- One reserving step of a group: it checks and charges some tenants, and holds room for their tasks.
 -- Arguments: the group's id; how many steps are done, so that a repeat does nothing; the mode, as for
--- `enqueue`; the queue and the tenant of its first task; then demands. A tenant's are all in one step.
+-- `enqueue`; the queue of its first task; then demands.
 -- Returns 'ok', 'gone' if the group has expired, or a refusal.
 local keys = require('call.keys')
 local tenants = require('records.tenant')
@@ -16,7 +16,7 @@ return function(ctx, args)
   elseif group and group.state.steps > steps then
     return 'ok'
   end
-  local demands = admission.read_demands(args, 6)
+  local demands = admission.read_demands(args, 5)
   local charges = admission.charges_for(ctx, demands)
   local refused = mode ~= 'started' and admission.find_refusal(ctx, demands, charges, mode == 'whole')
   if refused then
@@ -32,7 +32,7 @@ return function(ctx, args)
     tenants.adjust(demand.t, 'bytes', demand.bytes)
     demand.t.q.produced_at, demand.t.q.producer_policy = ctx.now, ctx.rules.policy
   end
-  group = group or groups.create(ctx, id, { phase = 'reserving', queue = args[4], tenant = args[5] })
+  group = group or groups.create(ctx, id, { phase = 'reserving', queue = args[4] })
   group.state.steps, group.state.has_demands = steps + 1, true
   groups.keep_open(ctx, group)
   commit.save_all(ctx)

@@ -5,7 +5,7 @@
 --   info, old_info       what it says of itself (JSON), and what that replaces or ''
 --   lasts                how long it is listed for
 --   queues, insisted     its queues, and those to sweep even if they are not due; each joined by spaces
---   subscription         its subscription's id, or ''
+--   subscription         as `fetch` takes it, or ''
 -- Returns {milliseconds until the next sweep is needed (-1: no sooner than usual),
 --          how many workers there are,
 --          some queues that have reports,
@@ -85,15 +85,16 @@ local function take_due_group(ctx)
 end
 
 return function(ctx, args)
-  local info, old_info, subscription = args[3], args[4], args[8]
+  local info, old_info = args[3], args[4]
+  local subscription, length = subscriptions.parse(args[8])
   local own, insisted = words_of(args[6]), words_of(args[7])
   if old_info ~= '' then
     call('ZREM', ctx.keys.workers, old_info)
   end
   call('ZADD', ctx.keys.workers, int(ctx.now + args[5]), info)
-  if subscription ~= '' then
+  if subscription then
     subscriptions.keep(ctx, subscription)
-    subscriptions.check(ctx, subscription)
+    subscriptions.check(ctx, subscription, length)
   end
   local lease_numbers = check_in(ctx, args[1], tonumber(args[2]))
 
@@ -105,6 +106,9 @@ return function(ctx, args)
 
   local alive = liveness.observe(ctx)
   local has_more = alive.was_set_back and util.pull_back(ctx.keys.lease_times, ctx.now + ctx.rules.lease)
+  if alive.was_set_back then
+    groups.hasten(ctx)
+  end
   local again_at = alive.may_reap and reaping.reap_workers(ctx) or 0
   local has_reaped = alive.may_reap and ctx.budget > 0
   again_at = earlier(again_at, take_due_group(ctx))

@@ -52,8 +52,8 @@ function reaping.reap_holders(ctx, name, alive)
   -- Callers may come so seldom that each meets a silence. A holder that had lapsed before it is dead.
   local latest = alive.may_reap and ctx.now or alive.silent_since
   for _, holder in ipairs(latest and util.members_up_to(holders, latest, 20) or {}) do
-    if workers.is_leased(ctx, holder) then
-      -- A task keeps its resource for as long as its lease, which only `reap_workers` ends.
+    if workers.is_leased(ctx, holder, latest) then
+      -- A task keeps its resource for as long as its lease, which any call of its worker extends.
       call('ZADD', holders, util.int(ctx.now + ctx.rules.lease), holder)
     else
       releases.release(ctx, resources.load(ctx, name), holder, { outcome = 'lapsed' })

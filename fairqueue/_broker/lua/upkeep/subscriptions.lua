@@ -16,6 +16,12 @@ local UNUSED_MS, MOST_VISITS = 600000, 16
 
 local subscriptions = {}
 
+-- The id and the length in '*id:length', or nil if the text is not that.
+function subscriptions.parse(reference)
+  local id, length = string.match(reference, '^%*(%w+):(%d+)')
+  return id, id and tonumber(length)
+end
+
 function subscriptions.keep(ctx, id)
   call('ZADD', ctx.keys.subscriptions, util.int(ctx.now), id)
 end
@@ -84,14 +90,17 @@ function subscriptions.finish_fetch(ctx, id, has_more, is_full)
   return is_full and 0 or again_at
 end
 
--- Redis may have evicted `watchers`. The subscription is then stored again by its next fetch.
-function subscriptions.check(ctx, id)
+-- Redis may have lost or forgotten some of it. Only a fetch stores it again, so a worker is woken.
+function subscriptions.check(ctx, id, length)
   local key = keys.subscription(ctx, id, 'queues')
   local name = call('LINDEX', key, '0')
   if name and not position_of(ctx, id, name) then
     call('UNLINK', key)
+  end
+  if subscriptions.length(ctx, id) ~= length then
     wake.subscription(ctx, id)
   end
+  util.pull_back(keys.subscription(ctx, id, 'ready'), ctx.now_us) -- The clock may have been set back.
 end
 
 -- Removes part of one that no worker has used lately. Returns true if there was one.

@@ -23,7 +23,7 @@ return function(ctx, args)
     if call('HEXISTS', ctx.keys.tasks, id) + call('EXISTS', keys.copies(ctx, id)) > 0 then
       local cursor = ''
       repeat
-        cursor = revoking.revoke_id(ctx, id, cursor)
+        cursor = revoking.revoke_id(ctx, id, cursor, tonumber(page[2][i + 1]))
       until cursor == ''
       call('ZREM', key, id)
     end
