@@ -1,22 +1,15 @@
 """What a task costs Redis from its publish to its finish, with real producers and workers."""
 
 import argparse
+import functools
 import os
 import signal
-import tempfile
 
 from benchmarks.peers import FAIRQUEUE, STOCK
-from benchmarks.rig import Rig, real_server, report, take_turns
-from tests.support import released
+from benchmarks.rig import EARLIER, Rig, real_server, report, take_turns
 
-TASKS = 5000
-LAYOUT_1 = f"fairqueue at {released.LAYOUT_1}"
+TASKS = 4000
 POOLS = {"prefork": 4, "threads": 32}
-PUBLISH = f"""
-from benchmarks.peers import peer
-for number in range({TASKS}):
-    peer.send(f"tenant{{number % 100}}")
-"""
 
 
 def spent_us(redis):
@@ -26,13 +19,13 @@ def spent_us(redis):
     return (cpu["used_cpu_sys"] + cpu["used_cpu_user"]) * 1e6, sum(scripts)
 
 
-def microseconds_per_task(server, peer, pool, path=None):
+def microseconds_per_task(server, peer, pool):
     """For the publish and for the drain: (CPU, script time)."""
-    with Rig(server, peer, path=path) as rig:
+    with Rig(server, peer) as rig:
         worker = rig.start_idle_worker(slots=POOLS[pool], pool=pool)
         os.killpg(worker.pid, signal.SIGSTOP)
         marks = [spent_us(rig.redis)]
-        rig.run_python(PUBLISH)
+        rig.publish_elsewhere(TASKS)
         marks.append(spent_us(rig.redis))
         os.killpg(worker.pid, signal.SIGCONT)
         rig.wait_for_runs(TASKS)
@@ -47,17 +40,12 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pools", nargs="*", help=f"any of: {', '.join(POOLS)}")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--evalsha", action="store_true", help="on a server without Functions")
     options = parser.parse_args()
-    with real_server() as server, tempfile.TemporaryDirectory() as folder:
-        peers = {FAIRQUEUE: (FAIRQUEUE, None), STOCK: (STOCK, None)}
-        if released.is_in_history():
-            peers[LAYOUT_1] = FAIRQUEUE, released.install(folder)
+    with real_server(*["--rename-command", "FCALL", ""] * options.evalsha) as server:
         for pool in options.pools or POOLS:
-
-            def measure(name, pool=pool):
-                return microseconds_per_task(server, peers[name][0], pool, peers[name][1])
-
-            results = take_turns(measure, list(peers), options.rounds)
+            measure = functools.partial(microseconds_per_task, server, pool=pool)
+            results = take_turns(measure, [FAIRQUEUE, STOCK, *EARLIER], options.rounds)
             for kind, at in (("CPU", 0), ("script time", 1)):
                 for part, phases in (("a task", (0, 1)), ("its publish", (0,)), ("the rest", (1,))):
                     figures = {

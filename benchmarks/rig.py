@@ -1,10 +1,13 @@
 """One peer on an emptied Redis, with real workers; and how results are summed up."""
 
+import atexit
 import contextlib
+import functools
 import gc
 import json
 import os
 import platform
+import shutil
 import signal
 import statistics
 import subprocess
@@ -18,8 +21,27 @@ import redis
 
 from benchmarks import peers
 from fairqueue._broker.local import local_server
+from tests.support import released
 
 ROOT = Path(__file__).parents[1]
+LAYOUT_1 = f"fairqueue at {released.LAYOUT_1}"
+EARLIER = [LAYOUT_1] if released.is_in_history() else []
+_PUBLISH = """
+import sys, time
+from benchmarks.peers import peer
+for count in sys.argv[1:]:
+    began = time.perf_counter()
+    for number in range(int(count)):
+        peer.send(f"tenant{number % 100}")
+print(time.perf_counter() - began)
+"""
+
+
+@functools.cache
+def _install_layout_1():
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    return released.install(folder)
 
 
 @contextlib.contextmanager
@@ -45,8 +67,9 @@ def wait_for(condition, timeout_s=90, every_s=0.02):
 
 
 class Rig:
-    def __init__(self, server, peer, path=None, **settings):
-        """Its other processes import from `path` first, which may hold another release."""
+    def __init__(self, server, peer, **settings):
+        # Only its other processes run an earlier release.
+        peer, path = (peers.FAIRQUEUE, _install_layout_1()) if peer == LAYOUT_1 else (peer, None)
         self._folder = tempfile.TemporaryDirectory()
         self.record = Path(self._folder.name, "record")
         self.redis = redis.Redis.from_url(server.url)
@@ -70,8 +93,10 @@ class Rig:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [self._path, str(ROOT)]))
         return {"env": os.environ | env, "cwd": self._folder.name}
 
-    def run_python(self, source):
-        subprocess.run([sys.executable, "-c", source], check=True, **self._process_options())
+    def publish_elsewhere(self, count, warm_up=0):
+        """From a process of its own, for 100 tenants. Returns the seconds that `count` took."""
+        command = [sys.executable, "-c", _PUBLISH, str(warm_up), str(count)]
+        return float(subprocess.check_output(command, **self._process_options()))
 
     def start_worker(self, slots=4, pool="prefork", **settings):
         if self._settings["peer"] == peers.DRAMATIQ:
@@ -94,7 +119,7 @@ class Rig:
         """A worker that has run a few tasks, and has nothing left to do."""
         worker = self.start_worker(**options)
         if self._path:
-            self.run_python("from benchmarks.peers import peer; [peer.send('-') for _ in range(8)]")
+            self.publish_elsewhere(8)
         for count in range(1, 9):
             if not self._path:
                 self.peer.send("warm-up")

@@ -31,7 +31,6 @@ def seed(broker, numbers):
     for start in range(0, len(numbers), BATCH):
         batch = Batch()
         batch.add(
-            broker,
             [
                 NewTask("celery", f"tenant-{number}", f"id-{number}", "work", b"x" * 200)
                 for number in numbers[start : start + BATCH]

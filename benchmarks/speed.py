@@ -16,7 +16,7 @@ from celery import group
 
 from benchmarks.distance import url_at
 from benchmarks.peers import DRAMATIQ, FAIRQUEUE, RANCH, STOCK, STOCK_FAIR
-from benchmarks.rig import Rig, compare, real_server, wait_for
+from benchmarks.rig import EARLIER, Rig, compare, real_server, wait_for
 
 TENANTS = [f"tenant{number}" for number in range(100)]
 OTHERS = [name for name in (DRAMATIQ, RANCH) if importlib.util.find_spec(name.replace("-", "_"))]
@@ -29,13 +29,13 @@ def publish(rig, count):
 
 def drained_per_second(server, peer, round_trip_ms=0, **pool):
     # celery-ranch reads its whole backlog for each task, so it gets a small one.
-    count = 400 if peer == RANCH else 6000
-    if round_trip_ms and peer == STOCK:
-        count = 1500 // round_trip_ms
+    count = 400 if peer == RANCH else 4000
+    if round_trip_ms:
+        count = 1000 // round_trip_ms if peer == STOCK else 1500
     with Rig(server, peer) as rig, url_at(server, round_trip_ms) as url:
         worker = rig.start_idle_worker(url=url, **pool)
         os.killpg(worker.pid, signal.SIGSTOP)
-        publish(rig, count)
+        rig.publish_elsewhere(count)
         began = time.time()
         os.killpg(worker.pid, signal.SIGCONT)
         # It can also leave tasks unrun, so all are timed to 70% of the backlog.
@@ -45,10 +45,7 @@ def drained_per_second(server, peer, round_trip_ms=0, **pool):
 
 def published_per_second(server, peer, backend=False):
     with Rig(server, peer, backend=backend) as rig:
-        publish(rig, 200)
-        began = time.perf_counter()
-        publish(rig, 2000)
-        return 2000 / (time.perf_counter() - began)
+        return 2000 / rig.publish_elsewhere(2000, warm_up=200)
 
 
 def group_members_per_second(server, peer, backend=False):
@@ -137,18 +134,18 @@ class Measure(NamedTuple):
 
 MEASURES = {
     "drain": Measure(
-        "No-op tasks drained per second", drained_per_second, [*PAIR, STOCK_FAIR, *OTHERS]
+        "No-op tasks drained per second", drained_per_second, [*PAIR, *EARLIER, STOCK_FAIR, *OTHERS]
     ),
     **{
         f"drain-{pool}-{ms}ms": Measure(
             f"The same on {slots} slots of {pool}, {ms} ms from Redis",
             functools.partial(drained_per_second, round_trip_ms=ms, slots=slots, pool=pool),
-            PAIR,
+            PAIR + EARLIER,
         )
         for pool, slots in (("prefork", 4), ("threads", 32))
         for ms in (1, 5)
     },
-    "publish": Measure("Publishes per second", published_per_second, PAIR + OTHERS),
+    "publish": Measure("Publishes per second", published_per_second, PAIR + EARLIER + OTHERS),
     "publish-results": Measure(
         "Publishes per second, with a Redis result backend",
         functools.partial(published_per_second, backend=True),
@@ -187,6 +184,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"any of: {', '.join(MEASURES)}, expired")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     options = parser.parse_args()
     with real_server() as server:
         for name in options.only or [*MEASURES, "expired"]:
@@ -198,6 +196,7 @@ def main():
                 continue
             title, measure, names, digits, varies = MEASURES[name]
             rounds = options.rounds if varies else 1
+            names = [name for name in names if name not in options.without]
             compare(title, functools.partial(measure, server), names, rounds, digits)
 
 

@@ -121,9 +121,9 @@ def eject(queue: str | None) -> None:
         if takers:
             warn(
                 f"Queue {name!r} has {counted(len(takers), 'live fairqueue worker')} that will "
-                "take the tasks straight back in. Unless you are going back to an earlier fairqueue, "
-                "set enabled = false for the queue in every worker's policy, or stop the workers, "
-                "and eject again."
+                "take the tasks straight back in. Unless you are going back to an earlier "
+                "fairqueue, set enabled = false for the queue in every worker's policy, or stop "
+                "the workers, and eject again."
             )
         elif name in stats.queues and (running := stats.queues[name].running):
             warn(f"Queue {name!r} has {counted(running, 'running task')}; eject again afterwards.")

@@ -107,7 +107,8 @@ KINDS = [
     "q:q:ready:", "q:q:ready:r", "q:q:resource-use:r", "q:q:oldest", "q:q:expiry", "q:q:timers",
     "q:q:debtors", "q:q:scheduled", "q:q:lane:a:*", "q:q:lane:gated:*", "q:q:counts", "q:q:wake",
     "q:q:reports", "leases:*", "lease-times", "r:r", "r:r:holders", "groups", "g:*[^s]",
-    "g:*:tasks", "g:*:owners", "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
+    "g:*:tasks", "g:*:owners",
+    "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
     "deferred:*", "senders", "revoked", "overrides", "paused", "dead", "dead-times", "reporting",
     "workers",
 ]  # fmt: skip
