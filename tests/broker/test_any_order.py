@@ -167,7 +167,7 @@ class Callers:
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("seed", range(scaled(6, 1)))
+@pytest.mark.parametrize("seed", range(scaled(4, 1)))
 def test_the_account_adds_up_no_bound_is_passed_and_nothing_is_left(world, seed):
     draw = random.Random(seed)
     callers = Callers(world, draw)

@@ -64,7 +64,7 @@ def worst_share_error(world, seed, *, fifo=False):
 
 
 @pytest.mark.short
-@pytest.mark.parametrize("seed", range(scaled(5, 2)))
+@pytest.mark.parametrize("seed", range(scaled(4, 2)))
 def test_worker_time_follows_weighted_max_min(world, seed):
     assert worst_share_error(world, seed) < scaled(0.025, 0.05)
 

@@ -6,6 +6,7 @@ from fairqueue import Overloaded
 from fairqueue._broker import admin, runs
 from fairqueue._broker.groups import RunOptions
 from fairqueue._errors import LayoutError
+from tests.support.servers import flush_scripts
 from tests.support.virtual import World, scaled
 
 
@@ -23,9 +24,9 @@ def test_a_newer_layout_stops_every_call_and_changes_nothing(world):
 @pytest.mark.short
 def test_flushed_scripts_are_loaded_again(world):
     for _ in range(3):
-        world.redis.script_flush()
+        flush_scripts(world.redis)
         assert world.send() is None
-    world.redis.script_flush()
+    flush_scripts(world.redis)
     assert len(world.drain()) == 3
 
 
@@ -38,7 +39,7 @@ def test_a_full_redis_refuses_new_work_and_still_drains(server):
     world.fill(5, by=1)
     world.send(eta=1)
     world.redis.config_set("maxmemory", 1)
-    world.redis.script_flush()
+    flush_scripts(world.redis)
     world.redis.delete(*world.redis.keys("*:rules:*"))
     assert isinstance(world.send().to_error(), Overloaded)
     assert world.publish([world.new_task() for _ in range(250)], whole=True).reason == "broker_full"

@@ -47,12 +47,14 @@ def play_seeded(world, seed):
             admin.revoke(world.broker, [f"t{draw.randrange(400)}"])
             admin.pause_tenant(world.broker, "a", draw.random() < 0.2)
             seen.append(world.reports())
-    keys = (key for key in sorted(world.redis.keys()) if b":senders" not in key)
-    return seen, [commands_for(world.redis, key) for key in keys]
+    # Senders have random names, and a tenant's lanes are packed in no order.
+    keys = (key for key in sorted(world.redis.keys()) if not key.endswith((b":senders", b":q:q")))
+    records = world.queue(), world.tenants("abc")
+    return seen, records, [commands_for(world.redis, key) for key in keys]
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_the_long_ways_store_the_same_bytes(server, monkeypatch, seed):
+def test_the_long_ways_store_the_same(server, monkeypatch, seed):
     world = World(server.url)
     with_short_ways = play_seeded(world, seed)
     modules = dict(scripts._modules())

@@ -9,6 +9,7 @@ from celery import group, states
 
 from fairqueue import QueueFull
 from tests.support.fleet import most_at_once
+from tests.support.servers import script_calls
 from tests.support.waiting import wait_for
 
 
@@ -141,12 +142,6 @@ def test_one_round_trip_for_each_publish_and_each_finish(fleet):
     tasks = fleet.setup({"lease": "1h"}, backend=False)
     tasks.work.delay("acme")
 
-    def scripts():
-        stats = fleet.redis.info("commandstats")
-        return sum(
-            stats.get(f"cmdstat_{name}", {}).get("calls", 0) for name in ("fcall", "evalsha")
-        )
-
     with fleet.redis.monitor() as monitor:
         for _ in range(200):
             tasks.work.delay("acme")
@@ -157,7 +152,7 @@ def test_one_round_trip_for_each_publish_and_each_finish(fleet):
                 sent.append(command["command"].split()[0])
     assert sent.count("FCALL") + sent.count("EVALSHA") == 200
     assert len(sent) < 210
-    before = scripts()
+    before = script_calls(fleet.redis)
     fleet.worker()
     wait_for(lambda: len(fleet.record("end")) == 201)
-    assert scripts() - before < 201 + 40
+    assert script_calls(fleet.redis) - before < 201 + 40

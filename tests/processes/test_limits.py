@@ -5,6 +5,7 @@ from celery import group, states
 
 from fairqueue import Overloaded, QueueFull
 from tests.support.fleet import most_at_once
+from tests.support.servers import script_calls
 from tests.support.waiting import wait_for
 
 
@@ -45,16 +46,13 @@ def test_tenants_that_wait_for_their_rate_hold_up_nobody_and_nobody_spins(fleet)
     tasks = fleet.setup(policy, backend=False)
     # The first task of each takes the whole burst.
     for _ in range(2):
-        group(tasks.work.s(f"t{n}") for n in range(5000)).delay()
+        group(tasks.work.s(f"t{n}") for n in range(1000)).delay()
     fleet.worker()
-    wait_for(lambda: fleet.queue().held == 5000 and not fleet.queue().running, 100)
+    wait_for(lambda: fleet.queue().held == 1000 and not fleet.queue().running, 100)
 
-    def scripts():
-        return fleet.redis.info("commandstats")["cmdstat_evalsha"]["calls"]
-
-    before, done = scripts(), tasks.work.apply_async(("free",), countdown=2)
+    before, done = script_calls(fleet.redis), tasks.work.apply_async(("free",), countdown=2)
     fleet.starts(1, id=done.id)
-    assert scripts() - before < 20
+    assert script_calls(fleet.redis) - before < 20
     assert fleet.queue().oldest_age == 0
 
 

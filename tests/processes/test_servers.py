@@ -15,7 +15,7 @@ from fairqueue import Overloaded
 from fairqueue._broker.local import free_port, local_server
 from tests.support.fleet import Fleet, Process
 from tests.support.proxy import Proxy
-from tests.support.servers import PROGRAM
+from tests.support.servers import PROGRAM, flush_scripts
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.real_redis
@@ -149,7 +149,7 @@ def test_flushing_the_scripts_under_load_goes_unnoticed(fleet):
     for number in range(200):
         tasks.work.delay("acme")
         if number % 10 == 0:
-            fleet.redis.script_flush()
+            flush_scripts(fleet.redis)
     assert fleet.drained().totals.finished == {"succeeded": 200}
     assert "Cannot fetch" not in worker.log
 

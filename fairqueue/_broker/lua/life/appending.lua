@@ -3,7 +3,7 @@
 --
 -- It declines everything else before it writes, and `scripts/enqueue.lua` then goes the whole way. So a
 -- feature that this knows nothing of needs only a reason here to decline. A test holds that the two
--- ways store the same bytes.
+-- ways store the same.
 local keys = require('call.keys')
 local packing = require('call.packing')
 local rules = require('call.rules')

@@ -6,7 +6,7 @@ local describing = {}
 function describing.as_json(record)
   local fields = {}
   for name, value in pairs(record.stored and record or {}) do
-    if name ~= 'stored' and name ~= 'read_ahead' and (type(value) ~= 'table' or LASTING_TABLES[name]) then
+    if name ~= 'stored' and not string.find(name, '^read_ahead') and (type(value) ~= 'table' or LASTING_TABLES[name]) then
       fields[name] = value
     end
   end
