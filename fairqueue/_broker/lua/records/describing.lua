@@ -6,7 +6,8 @@ local describing = {}
 function describing.as_json(record)
   local fields = {}
   for name, value in pairs(record.stored and record or {}) do
-    if name ~= 'stored' and not string.find(name, '^read_ahead') and (type(value) ~= 'table' or LASTING_TABLES[name]) then
+    local is_raw = name == 'stored' or string.find(name, '^read_ahead')
+    if not is_raw and (type(value) ~= 'table' or LASTING_TABLES[name]) then
       fields[name] = value
     end
   end
