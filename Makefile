@@ -38,6 +38,7 @@ chaos: .venv/with-test
 bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.cost
+	$(BIN)/python -m benchmarks.floor
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.scrape
 	$(BIN)/python -m benchmarks.reload

@@ -18,7 +18,7 @@ from fairqueue._broker.leasing import Ending, QueueList, WorkerInfo
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.tasks import NewTask
 from fairqueue._broker.upgrade.mover import Mover
-from fairqueue._celery.worker.heartbeat import chores_pace, pace_in_fleet_of
+from fairqueue._celery.worker.heartbeat import beats_a_renewal, chores_pace, pace_in_fleet_of
 
 POLICY = Policy(defaults={"max_queued": "unlimited"}, queues={"q": {"max_queued": 10**7}})
 SMALL, LARGE = b"x" * 150, b"x" * 10**6
@@ -141,7 +141,8 @@ def share_of_redis(server, workers, queue_names, is_full, seconds=15):
         time.sleep(max(0, began_at + turn * every_s / workers - time.monotonic()))
         info, figures = infos[turn % workers], Figures()
         running_us, own = round((time.monotonic() - began_at) * 1e6), held[info.worker_id]
-        assert not leasing.renew(broker, info.worker_id, [(lease, running_us) for lease in own])
+        if turn % beats_a_renewal(every_s) == 0:
+            assert not leasing.renew(broker, info.worker_id, [(lease, running_us) for lease in own])
         for task in own.values():
             figures.note_busy(task, round(every_s * 1e6))
         scheduler.sweep(info)

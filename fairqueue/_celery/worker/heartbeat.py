@@ -33,6 +33,11 @@ def pace_in_fleet_of(workers: int) -> float:
     return max(_BUSY_S, min(_SLOWEST_S, workers / _FLEET_BEATS_A_SECOND))
 
 
+def beats_a_renewal(pace_s: float) -> int:
+    """Every sweep extends the leases. A renewal also bills for them, which costs Redis more."""
+    return 2 if pace_s > _IDLE_S else 1
+
+
 def chores_pace(pace_s: float) -> float:
     """The seconds between chores that nothing waits for. In a small fleet, every beat has them."""
     return 3 * (pace_s - _BUSY_S)
@@ -76,7 +81,8 @@ class Heartbeat:
         self.pace_s = _BUSY_S
         self._consumer, self._broker, self._subscription = consumer, broker, subscription
         self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
-        self._renewed_at = self._swept_at = self._sweep_by = self._figures_sent_at = -math.inf
+        self._beats = 0
+        self._beat_at = self._swept_at = self._sweep_by = self._figures_sent_at = -math.inf
         # The last sweep left work for the next.
         self._is_behind = False
         # The queues that have been logged as late.
@@ -87,10 +93,11 @@ class Heartbeat:
         lease_s = self._broker.policy().lease
         busy_s = min(self.pace_s, lease_s / (3 if self.pace_s > _IDLE_S else 4))
         idle_s = max(busy_s, min(_IDLE_S, lease_s / 4))
-        if now - self._renewed_at >= busy_s:
+        if now - self._beat_at >= busy_s:
             leases.send_endings(older_than_s=busy_s / 2)
-            self._renew()
-            self._renewed_at = now
+            if self._beats % beats_a_renewal(self.pace_s) == 0:
+                self._renew()
+            self._beat_at, self._beats = now, self._beats + 1
             if now - self._figures_sent_at >= chores_pace(self.pace_s):
                 self._figures_sent_at = now
                 leases.figures.send(self._broker)
@@ -104,7 +111,7 @@ class Heartbeat:
         )
         if info != self.info or now >= min(self._swept_at + every_s, self._sweep_by):
             self._sweep(info, lasts_s=max(3.0, 2 * idle_s))
-        wake_at = min(self._renewed_at + busy_s, self._swept_at + every_s, self._sweep_by)
+        wake_at = min(self._beat_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_CHANGES_S, wake_at - time.monotonic()))
 
     def _renew(self) -> None:
