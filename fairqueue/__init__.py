@@ -1,6 +1,8 @@
 """Fair scheduling, bounded queues and overload control for Celery on Redis."""
 
 from fairqueue._app import FairQueue
+from fairqueue._celery.current import Current
+from fairqueue._celery.flow import Use
 from fairqueue._errors import (
     CostTooHigh,
     Overloaded,
@@ -11,10 +13,12 @@ from fairqueue._errors import (
     RateLimited,
     Refused,
 )
+from fairqueue._limits.slots import Slot
 from fairqueue._policy.model import Policy
 
 __all__ = [
     "CostTooHigh",
+    "Current",
     "FairQueue",
     "Overloaded",
     "Policy",
@@ -24,4 +28,6 @@ __all__ = [
     "QuotaExceeded",
     "RateLimited",
     "Refused",
+    "Slot",
+    "Use",
 ]

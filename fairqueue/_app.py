@@ -9,14 +9,17 @@ from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
 from celery import signals
 
-from fairqueue._broker import admin, inspector
+from fairqueue._broker import admin, inspector, resources
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
 from fairqueue._broker.edits import PolicyEdits
 from fairqueue._broker.limits import Meter
+from fairqueue._broker.names import Copy
 from fairqueue._broker.stats import Stats
+from fairqueue._celery.current import Current
 from fairqueue._celery.fan_out.run import Run, open_run
 from fairqueue._celery.fan_out.start import start_run
+from fairqueue._celery.flow import KeyFrom, Resources, Use, check_use
 from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
 from fairqueue._celery.publishing.publisher import Publisher
 from fairqueue._celery.publishing.revoking import store_revokes
@@ -28,7 +31,7 @@ from fairqueue._hooks.check import check_celery
 from fairqueue._limits.limiter import Limiter, OnError
 from fairqueue._limits.slots import Slot, SlotKeeper
 from fairqueue._policy import units
-from fairqueue._policy.model import Algorithm, parse_override
+from fairqueue._policy.model import Algorithm, parse_override, parse_resource_override
 from fairqueue._policy.source import PolicyLike, PolicySource
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.server import KombuServer
@@ -61,11 +64,12 @@ class FairQueue:
         self._catalogue = TaskCatalogue(app, self._broker.policy)
         self._connections = Connections(app, self._broker)
         self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
+        self.current = Current(app, self._broker, self._catalogue)
         self._keeper = SlotKeeper(self._broker)
         self._publisher = Publisher(self._connections, self._catalogue)
         store_revokes(self._connections)
         add_to_workers(self._connections, self._catalogue, self._adoption)
-        self._edits = PolicyEdits(self._broker, self._catalogue.named_resources)
+        self._edits = PolicyEdits(self._broker, self._catalogue.resource_problems)
         self._source.listener = self._edits
         signals.worker_ready.connect(self._on_worker_ready, dispatch_uid=f"fairqueue-{id(self)}")
         app.fairqueue = self
@@ -84,7 +88,11 @@ class FairQueue:
         tenant: units.TenantId | None = ...,
         cost: float | Callable[..., float] = ...,
         deadline: Deadline | None = ...,
-        resource: str | None = ...,
+        resource: Resources | None = ...,
+        ordered_by: KeyFrom | None = ...,
+        unique_by: KeyFrom | bool | None = ...,
+        debounce: units.Duration | None = ...,
+        max_debounce: units.Duration | None = ...,
         importance: units.Importance = ...,
         retry_budget: float | str | None = ...,
         bind: Literal[False] = ...,
@@ -131,11 +139,22 @@ class FairQueue:
         """The fan-out with this id, from any process."""
         return open_run(self._app, self._broker, run_id)
 
-    def slot(self, resource: str, *, timeout: units.Duration | None = None) -> Slot:
-        """Holds a slot of the resource for a `with` or an `async with`."""
-        self._broker.policy()._resource(resource)
+    def slot(
+        self,
+        resource: str,
+        *,
+        key: units.Key | None = None,
+        tokens: float | None = None,
+        timeout: units.Duration | None = None,
+    ) -> Slot:
+        """Holds a slot of the resource, or of one key's copy, for a `with` or an `async with`."""
+        check_use(self._broker.policy(), Use(resource, tokens=tokens))
+        copy, amount = (
+            self._copy(resource, key),
+            0 if tokens is None else units.parse_tokens(tokens),
+        )
         timeout_s = None if timeout is None else units.parse_duration(timeout)
-        return Slot(None if self._is_eager() else self._keeper, resource, timeout_s)
+        return Slot(None if self._is_eager() else self._keeper, copy, amount, timeout_s)
 
     def limiter(
         self,
@@ -180,6 +199,23 @@ class FairQueue:
         if not self._is_eager():
             admin.reset_override(self._broker, name)
         self._publisher.refusals.clear()
+
+    def set_resource(self, name: str, key: units.Key | None = None, **keys: Any) -> None:
+        """Overrides the resource's keys, or those of one key's copy. `None` removes an override."""
+        copy, layer = self._copy(name, key), parse_resource_override(keys)
+        if not self._is_eager():
+            unset = [one for one, value in keys.items() if value is None]
+            resources.set_override(self._broker, copy, layer, unset)
+
+    def reset_resource(self, name: str, key: units.Key | None = None) -> None:
+        """Removes that override, and clears any pushback, slowed rate and open breaker."""
+        copy = self._copy(name, key)
+        if not self._is_eager():
+            resources.reset(self._broker, copy)
+
+    def _copy(self, resource: str, key: units.Key | None) -> Copy:
+        self._broker.policy()._resource(resource)
+        return Copy(resource, units.parse_key(key))
 
     def _is_eager(self) -> bool:
         """Then nothing is limited, and Redis is not needed."""

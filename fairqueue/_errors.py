@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import time
 from datetime import datetime, timezone
+from email.utils import parsedate_to_datetime
 from typing import Any
 
 from celery.exceptions import Ignore
@@ -121,21 +122,35 @@ class CostTooHigh(Refused):
     _status = 413
 
 
+def _seconds_until(retry_after: float | str) -> float:
+    """From seconds, or from either form of a `Retry-After` header."""
+    try:
+        return float(retry_after)
+    except ValueError:
+        pass
+    try:
+        moment = parsedate_to_datetime(str(retry_after))
+    except ValueError:
+        raise ValueError(f"retry_after is seconds or an HTTP date, not {retry_after!r}") from None
+    return max(0, moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() - time.time())
+
+
 # An `Ignore` makes Celery store no state, call no errback and spend no retry.
 class Pushback(Ignore):  # type: ignore[misc]
     """Raised by a task or a slot holder whose downstream asked it to slow down.
 
-    The whole fleet leaves the resource alone for `retry_after` seconds, and the task goes back
-    to its queue.
+    The whole fleet leaves the task's key of the `resource`, or of all its resources, alone for
+    `retry_after` seconds, and the task goes back to its queue.
     """
 
-    def __init__(self, retry_after: float | None = None) -> None:
-        if retry_after is not None:
-            retry_after = float(retry_after)
-            if not 0 <= retry_after < math.inf:
-                raise ValueError(f"retry_after must be 0 or more seconds, not {retry_after}")
-        super().__init__(retry_after)
-        self.retry_after = retry_after
+    def __init__(self, retry_after: float | str | None = None, resource: str | None = None) -> None:
+        seconds = None if retry_after is None else _seconds_until(retry_after)
+        if seconds is not None and not 0 <= seconds < math.inf:
+            raise ValueError(f"retry_after must be 0 or more seconds, not {seconds}")
+        if not isinstance(resource, str | None):
+            raise TypeError(f"resource is a resource's name, not {resource!r}")
+        super().__init__(seconds)
+        self.retry_after, self.resource = seconds, resource
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.retry_after,)
+        return type(self), (self.retry_after, self.resource)

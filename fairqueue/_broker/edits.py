@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import logging
 import threading
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 
 from redis import RedisError
 
@@ -19,32 +19,29 @@ logger = logging.getLogger("fairqueue")
 _REDIS_TROUBLE = (RedisError, OSError, LayoutError, PolicyError)
 
 
+def _offered_by(policy: Policy) -> set[tuple[str, bool]]:
+    """What tasks may rely on: each resource, and its tokens."""
+    items = policy.resources.items()
+    return {(name, has_tokens) for name, one in items for has_tokens in (False, bool(one.tokens))}
+
+
 class PolicyEdits:
     """Listens to one app's `PolicySource`.
 
-    `named_resources` gives each task's resource by the task's name. Its argument is the resources
-    that have been defined so far.
+    `resource_problems` has a line for each task's resource that would not work under a policy.
+    Its first argument is the resources that have been defined so far.
     """
 
     def __init__(
-        self, broker: Broker, named_resources: Callable[[Collection[str]], Mapping[str, str]]
+        self, broker: Broker, resource_problems: Callable[[Collection[str], Policy], list[str]]
     ) -> None:
-        self._broker, self._named_resources = broker, named_resources
+        self._broker, self._resource_problems = broker, resource_problems
 
     def missing_resources(self, old: Policy, new: Policy) -> list[str]:
-        """A line for each task that names a resource which `new` lacks."""
-        problems = []
-        for task, resource in sorted(self._named_resources(old.resources).items()):
-            try:
-                new._resource(resource)
-            except PolicyError as error:
-                problems.append(f"task {task}: resource: {error}")
-        return problems
+        return self._resource_problems(old.resources, new)
 
     def check(self, old: Policy, new: Policy) -> None:
-        if old.resources.keys() - new.resources.keys() and (
-            problems := self.missing_resources(old, new)
-        ):
+        if _offered_by(old) - _offered_by(new) and (problems := self.missing_resources(old, new)):
             raise PolicyError("\n".join(problems))
 
     def prepare(self, new: Policy) -> None:

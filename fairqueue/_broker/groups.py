@@ -102,9 +102,12 @@ class Group:
             self._reserved += 1
         for before, parts in self._upload_steps():
             if before >= self._uploaded:
-                self._require_open(
-                    broker.run("upload", self._id, before, *parts, despite_full=started)
-                )
+                step = [self._id, before, int(not started)]
+                reply = broker.run("upload", *step, *parts, despite_full=started)
+                if isinstance(reply, list):
+                    self.abort(broker)
+                    return Verdict.parse(reply)
+                self._require_open(reply)
                 self._uploaded = before + len(parts) // 2
         return None
 

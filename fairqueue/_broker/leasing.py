@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from redis import exceptions
@@ -39,7 +39,7 @@ class Ending(NamedTuple):
     lease_id: str
     outcome: Outcome
     took_us: int = 0
-    # Milliseconds for "pushback"; the new resources for "resources_changed".
+    # As `lua/life/ending.lua` reads it: a pushback's pause, or the resources that have changed.
     detail: str | int = ""
 
 
@@ -163,6 +163,13 @@ def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
     """Says whether a held task may run again after a loss. Returns whether it may still start."""
     worker_id, _, number = lease.rpartition(".")
     return bool(broker.run("park", worker_id, number, int(repeatable)))
+
+
+def settle(broker: Broker, lease: str, cost: float | None, tokens: Mapping[str, float]) -> None:
+    """`tokens` is by resource."""
+    worker_id, _, number = lease.rpartition(".")
+    amounts = json.dumps({escape(name): amount for name, amount in tokens.items()})
+    broker.run("settle", worker_id, number, "" if cost is None else cost, amounts)
 
 
 def sweep(

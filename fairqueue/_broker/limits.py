@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from fairqueue._broker import senders
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Outcome
-from fairqueue._broker.names import escape, escape_once
-from fairqueue._broker.rules import ms
+from fairqueue._broker.names import Copy, escape, escape_once
 from fairqueue._policy.units import Rate
 
 # A quiet system may retry this many times a minute, whatever its successes.
@@ -49,28 +48,35 @@ def spend(broker: Broker, meter: Meter, key: str, cost: float, patience_s: float
     return Reading(spent == b"1", float(wait_ms) / 1000, float(remaining))
 
 
-def enter(broker: Broker, resource: str, caller: str) -> tuple[str, int]:
-    """("in", holders), ("wait", milliseconds until it should ask again) or ("full", 0)."""
-    state, number = broker.run("slot", escape(resource), "enter", caller)
+def caller_name(process: str, number: int, tokens: float) -> str:
+    return f"{process}.{number}*{tokens:.14g}"
+
+
+def enter(broker: Broker, copy: Copy, caller: str) -> tuple[str, int]:
+    """One of the answers that `lua/scripts/slot.lua` lists."""
+    state, number = broker.run("slot", copy.name, "enter", caller)
     return state.decode(), number
 
 
-def renew_callers(broker: Broker, resource: str, callers: Iterable[str]) -> None:
-    broker.run("slot", escape(resource), "renew", *callers)
+def renew_callers(broker: Broker, copy: Copy, callers: Iterable[str]) -> None:
+    broker.run("slot", copy.name, "renew", *callers)
+
+
+def settle_caller(broker: Broker, copy: Copy, caller: str, more_tokens: float) -> None:
+    broker.run("slot", copy.name, "settle", caller, more_tokens, repeatable=False)
 
 
 def leave(
     broker: Broker,
-    resource: str,
+    copy: Copy,
     caller: str,
     outcome: Outcome,
     *,
     took_s: float = 0,
     in_flight: int = 0,
-    pause_s: float = 0,
+    detail: str = "",
 ) -> None:
-    took_us = round(took_s * 1e6)
-    broker.run("slot", escape(resource), "leave", caller, outcome, took_us, in_flight, ms(pause_s))
+    broker.run("slot", copy.name, "leave", caller, outcome, round(took_s * 1e6), in_flight, detail)
 
 
 def next_grant(broker: Broker, process: str, timeout_s: float) -> str | None:
@@ -86,8 +92,8 @@ class Samples(NamedTuple):
     rows: list[tuple[Any, float, int, float]]
 
 
-def read_samples(broker: Broker, resource: str) -> Samples:
-    version, state, rows = broker.run("govern", escape(resource))
+def read_samples(broker: Broker, copy: Copy) -> Samples:
+    version, state, rows = broker.run("govern", copy.name)
     words = (row.decode().split() for row in rows)
     return Samples(
         version,
@@ -97,10 +103,10 @@ def read_samples(broker: Broker, resource: str) -> Samples:
 
 
 def write_limit(
-    broker: Broker, resource: str, used: Samples, controller: dict[str, Any], limit: int
+    broker: Broker, copy: Copy, used: Samples, controller: dict[str, Any], limit: int
 ) -> None:
     state = json.dumps(controller)
-    broker.run("govern", escape(resource), used.version, len(used.rows), state, limit)
+    broker.run("govern", copy.name, used.version, len(used.rows), state, limit)
 
 
 def count_success(broker: Broker, task_name: str) -> None:

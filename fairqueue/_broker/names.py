@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from functools import lru_cache
+from typing import NamedTuple
 from urllib.parse import unquote
 
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.@-]")
@@ -26,12 +28,31 @@ def unescape(name: str | bytes) -> str:
     return unquote(text, errors="surrogatepass") if "%" in text else text
 
 
-def resource_set(resource: str | None, rate_limited_task: str | None = None) -> str:
-    """What a task needs in order to start: its resource, and its own fleet-wide `rate_limit`."""
-    parts = [escape(resource)] if resource else []
+def resource_set(resources: Iterable[str], rate_limited_task: str | None = None) -> str:
+    """What a task needs in order to start: its resources, and its own fleet-wide `rate_limit`.
+
+    They are sorted, so that no two tasks wait for each other's.
+    """
+    parts = sorted(map(escape, resources))
     if rate_limited_task:
         parts.append(f"~{escape(rate_limited_task)}")
     return "+".join(parts)
+
+
+class Copy(NamedTuple):
+    """A resource's copy for one key, or its shared copy."""
+
+    resource: str
+    key: str | None = None
+
+    @property
+    def name(self) -> str:
+        return escape(self.resource) + (f"={escape_once(self.key)}" if self.key else "")
+
+    @classmethod
+    def parse(cls, name: str | bytes) -> Copy:
+        resource, _, key = (name if isinstance(name, str) else name.decode()).partition("=")
+        return cls(unescape(resource), unescape(key) or None)
 
 
 class Keys:
@@ -48,6 +69,7 @@ class Keys:
         self.dead = f"{shared}dead"
         self.dead_times = f"{shared}dead-times"
         self.queues = f"{own}queues"
+        self.resource_overrides = f"{own}resource-overrides"
         self.rules_by_policy = f"{own}rules-by-policy"
 
     def rules(self, digest: str) -> str:

@@ -11,7 +11,7 @@ from fairqueue._broker import senders
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument, is_out_of_memory
 from fairqueue._broker.groups import CALL_BYTES, CALL_TASKS, CALL_TENANTS, Group, RunOptions
-from fairqueue._broker.names import escape
+from fairqueue._broker.names import escape, unescape
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import NewTask, PackedTask
@@ -39,6 +39,8 @@ class Batch:
         self.total = 0
         # The first task's queue and tenant.
         self.home = "", ""
+        # The id of the waiting task that its one task was merged into.
+        self.merged_into: str | None = None
         self._mode = "started" if started else "whole" if whole or run else "task"
         self._run, self._then_of = run, then_of
         self._few: list[tuple[NewTask, PackedTask]] = []
@@ -111,9 +113,14 @@ class Batch:
         words += ms(broker.now()), self._then_of
         for _, packed in self._few:
             words += packed[:2]
-        refusal = broker.run("enqueue", *words, despite_full=self._mode == "started")
+        reply = broker.run("enqueue", *words, despite_full=self._mode == "started")
         self._release_sender()
-        return Verdict.parse(refusal) if refusal else None
+        self._note_merge(reply)
+        return Verdict.parse(reply) if isinstance(reply, list) else None
+
+    def _note_merge(self, reply: object) -> None:
+        if isinstance(reply, bytes):
+            self.merged_into = unescape(reply)
 
     def _admit_group(self, broker: Broker) -> Verdict | None:
         assert self._group
@@ -129,6 +136,7 @@ class Batch:
         sender = self._sender
         was_accepted = sender and broker.run("is_accepted", sender.name, sender.seq)
         self._release_sender()
+        self._note_merge(was_accepted)
         if self._group:
             self._group.abort(broker)
         return None if was_accepted else Verdict("broker_full", *self.home, wait_s=1)

@@ -77,6 +77,13 @@ def with_jitter(wait_s: float) -> float:
     return wait_s + min(wait_s, _MAX_JITTER_S) * _jitter.random()
 
 
+def too_many_tokens(resource: str, asked: float, most: float) -> str:
+    return (
+        f"{asked:,.14g} tokens can never pass: resource {resource!r} has {most:,.14g} for a "
+        "whole period; send less at a time"
+    )
+
+
 class Verdict(NamedTuple):
     """A refusal with its true wait. For "cost" and "message_size", `amount` is what was asked."""
 
@@ -105,6 +112,10 @@ class Verdict(NamedTuple):
         return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound)
 
     def to_error(self) -> errors.Refused:
+        if self.bound and self.bound.startswith("tokens "):
+            resource = unescape(self.bound.removeprefix("tokens "))
+            text = too_many_tokens(resource, self.amount or 0, self.limit or 0)
+            return errors.CostTooHigh(text, tenant=self.tenant, limit=self.limit)
         kind, text = _KINDS[self.reason]
         if self.bound:
             text = _TOO_LARGE[self.bound]

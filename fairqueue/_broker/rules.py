@@ -15,6 +15,7 @@ from fairqueue._policy.model import (
     BreakerPolicy,
     Policy,
     QueuePolicy,
+    ResourceOverride,
     ResourcePolicy,
     TenantPolicy,
 )
@@ -68,20 +69,31 @@ def _queue(queue: QueuePolicy) -> dict[str, Any]:
     }
 
 
-def _resource(resource: ResourcePolicy) -> dict[str, Any]:
-    breaker = BreakerPolicy() if resource.breaker is True else resource.breaker
-    keys: dict[str, Any] = {
-        "limit": resource.limit,
-        "per_second": resource.rate and resource.rate.count / resource.rate.period_s,
-        "max_waiting": resource.max_waiting,
-        "slow": resource.slow and ms(resource.slow),
+def resource_rules(keys: ResourcePolicy | ResourceOverride) -> dict[str, Any]:
+    """Those that can be overridden. False is "unlimited"."""
+    rules: dict[str, Any] = {
+        "limit": keys.limit,
+        "per_second": keys.rate,
+        "tokens": keys.tokens,
+        "breaker": keys.breaker,
+        "max_waiting": keys.max_waiting,
+        "max_pushback": keys.max_pushback and ms(keys.max_pushback),
     }
+    if isinstance(keys.rate, Rate):
+        rules["per_second"] = keys.rate.count / keys.rate.period_s
+    if isinstance(keys.tokens, Rate):
+        rules["tokens"] = [keys.tokens.count, keys.tokens.period_s * 1000]
+    if breaker := BreakerPolicy() if keys.breaker is True else keys.breaker:
+        times = {"window": ms(breaker.window), "cooldown": ms(breaker.cooldown)}
+        rules["breaker"] = breaker.model_dump(exclude={"errors"}) | times
+    return {rule: value != UNLIMITED and value for rule, value in _present(rules).items()}
+
+
+def _resource(resource: ResourcePolicy) -> dict[str, Any]:
+    keys = resource_rules(resource) | {"slow": resource.slow and ms(resource.slow)}
     if resource.adaptive:
         keys.update(adaptive=True, limit=resource._starts_at)
         keys.update(min_limit=resource.min_limit, max_limit=resource._ceiling)
-    if breaker:
-        times = {"window": ms(breaker.window), "cooldown": ms(breaker.cooldown)}
-        keys["breaker"] = breaker.model_dump() | times
     return keys
 
 
@@ -127,7 +139,7 @@ class Rules:
             **{f"q:{escape(name)}": _present(_queue(q)) for name, q in policy.queues.items()},
             **{f"r:{escape(name)}": _present(_resource(r)) for name, r in policy.resources.items()},
             **{
-                f"r:{resource_set(None, task)}": {"per_second": n}
+                f"r:{resource_set((), task)}": {"per_second": n}
                 for task, n in facts.starts_per_second
             },
             **{f"a:{escape(name)}": True for name in facts.ack_exceptions},

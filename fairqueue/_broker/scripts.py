@@ -18,7 +18,10 @@ _REQUIRE = re.compile(r"\brequire\('([\w.]+)'\)")
 # drains work or carries started work on.
 Access = Literal["reads", "adds", "drains"]
 _FLAGS: dict[Access, str] = {"reads": "'no-writes'", "adds": "", "drains": "'allow-oom'"}
-_READ = ("read", "describe", "inspect", "next_report", "is_accepted", "check_fit", "has_rules")
+_READ = (
+    "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "check_fit",
+    "has_rules",
+)  # fmt: skip
 _ADD = ("enqueue", "reserve", "upload", "limit")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}
 NEED_NO_RULES = frozenset(

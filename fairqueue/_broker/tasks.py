@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import json
 import struct
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
-from fairqueue._broker.names import escape, escape_once, unescape
+from fairqueue._broker.names import Copy, escape, escape_once, unescape
 
 NO_ITEM = "-"
 _REQUEST_NUMBERS, _TAIL_NUMBERS = struct.Struct("<dddB"), struct.Struct("<dHI")
@@ -29,6 +30,23 @@ class Item(TypedDict):
     # The id of the task whose result is the item's.
     id: str
     timeout: float | None
+
+
+class Flow(TypedDict, total=False):
+    """A task's keys and amounts, which `records/task.lua` explains. Names and keys are escaped."""
+
+    keys: dict[str, str]
+    tokens: dict[str, float]
+    order: str
+    unique: str
+    is_retry: bool
+    merges: bool
+    debounce: int
+    max_debounce: int
+
+
+def flow_text(flow: Flow | None) -> str:
+    return json.dumps(flow, separators=(",", ":")) if flow else ""
 
 
 class PackedTask(NamedTuple):
@@ -72,6 +90,7 @@ class NewTask:
     # A report of it, once it is revoked, must read its body: for a chord or later steps there.
     needs_body: bool = True
     item: Item | None = None
+    flow: Flow | None = None
 
     @property
     def earliest_deadline_ms(self) -> int:
@@ -81,7 +100,8 @@ class NewTask:
         payload, kept = self.payload, self.kept if self.kept <= _MOST_KEPT else 0
         inline = len(payload) if len(payload) <= _MOST_INLINE else kept
         item = self.item["place"] if self.item else ""
-        names = f"{escape(self.queue)}\0{escape(self.tenant)}\0{item}\0{escape(self.name)}\0\0"
+        names = f"{escape(self.queue)}\0{escape(self.tenant)}\0{item}\0{escape(self.name)}\0"
+        names += f"{flow_text(self.flow)}\0"
         tail = _TAIL_NUMBERS.pack(self.cost, kept, len(payload) - inline) + names.encode()
         deadline_ms = _earlier(self.deadline_ms, self.expires_ms)
         front = _REQUEST_NUMBERS.pack(self.eta_ms, deadline_ms, self.inherited_ms, self.importance)
@@ -107,6 +127,14 @@ class StoredTask(NamedTuple):
     redelivered: bool = False
     # The number of its arrival in its queue.
     seq: int = 0
+    flow: Flow | None = None
+
+    @property
+    def copies(self) -> list[Copy]:
+        """Those that it needs."""
+        keys = self.flow.get("keys", {}) if self.flow else {}
+        names = filter(None, self.resources.split("+"))
+        return [Copy.parse(f"{name}={keys.get(name, '')}") for name in names]
 
     @classmethod
     def parse(cls, ref: bytes, record: bytes, overflow: bytes) -> StoredTask:
@@ -114,7 +142,7 @@ class StoredTask(NamedTuple):
         tail_at = record.index(0, _HEAD_NUMBERS.size) + 1
         lane = record[_HEAD_NUMBERS.size : tail_at - 1].decode()
         cost = _TAIL_NUMBERS.unpack_from(record, tail_at)[0]
-        queue, tenant, item, name, _, inline = record[tail_at + _TAIL_NUMBERS.size :].split(
+        queue, tenant, item, name, flow, inline = record[tail_at + _TAIL_NUMBERS.size :].split(
             b"\0", 5
         )
         return cls(
@@ -130,8 +158,9 @@ class StoredTask(NamedTuple):
             unescape(ref.partition(b"#")[0]),
             unescape(name),
             inline + overflow,
-            flags >= _REDELIVERED,
+            bool(flags & _REDELIVERED),
             int(seq),
+            json.loads(flow) if flow else None,
         )
 
     @classmethod

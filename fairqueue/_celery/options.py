@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import logging
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any, NoReturn
 
 from fairqueue._broker.names import resource_set
+from fairqueue._broker.tasks import Flow
+from fairqueue._celery.arguments import Args, Kwargs, Reader, ToModels, argument_reader, read_with
+from fairqueue._celery.flow import FlowOptions, check_use, flow_parsers, uses_in
 from fairqueue._errors import PolicyError
 from fairqueue._hooks.app import model_converter
 from fairqueue._policy import units
-from fairqueue._policy.explain import did_you_mean
 from fairqueue._policy.model import Policy
 
 logger = logging.getLogger("fairqueue")
-KEYWORDS = ("tenant_from", "tenant", "cost", "deadline", "resource", "importance", "retry_budget")
+KEYWORDS = (
+    "tenant_from", "tenant", "cost", "deadline", "importance", "retry_budget",
+    "resource", "ordered_by", "unique_by", "debounce", "max_debounce",
+)  # fmt: skip
+# These have a meaning only beside the others.
+_NEEDED_BESIDE = {"debounce": ("unique_by",), "max_debounce": ("unique_by", "debounce")}
+_NO_FLOW = FlowOptions()
 Deadline = units.Duration | datetime
-Args = Sequence[Any]
-Kwargs = Mapping[str, Any]
 
 
 def parse_deadline(value: object) -> float | datetime:
@@ -54,34 +59,16 @@ class _Withheld:
     __str__ = __repr__ = __format__ = __bool__ = __hash__ = __eq__ = _refuse
 
 
-def _argument_reader(signature: inspect.Signature, name: str) -> Callable[..., object]:
-    parameters = signature.parameters
-    named = {n: p for n, p in parameters.items() if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)}
-    if name not in named and not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-        raise ValueError(f"{name!r} names no argument; {did_you_mean(name, named, 'arguments')}")
-    positional = [n for n, p in named.items() if p.kind is not p.KEYWORD_ONLY]
-    index = positional.index(name) if name in positional else None
-    default = named[name].default if name in named else None
-
-    def read(*args: object, **kwargs: object) -> object:
-        if index is not None and index < len(args):
-            return args[index]
-        return kwargs.get(name, None if default is inspect.Parameter.empty else default)
-
-    return read
-
-
 @dataclass(frozen=True)
 class TaskOptions:
     tenant_from: Callable[..., object] | None = None
     tenant: str | None = None
     cost: float | Callable[..., object] = 1
     deadline: float | datetime | None = None
-    resource: str | None = None
     importance: int = 1
     retry_budget: float | None = None
-    # With `pydantic=True`: turns a call's (args, kwargs) into those that the task gets.
-    to_models: Callable[[Args, Kwargs], tuple[Args, Kwargs]] | None = None
+    flow: FlowOptions = _NO_FLOW
+    to_models: ToModels | None = None
 
     def tenant_of(self, args: Args, kwargs: Kwargs, *, first_is_result: bool = False) -> str | None:
         if self.tenant_from is None:
@@ -99,17 +86,15 @@ class TaskOptions:
             return self.cost
         return units.parse_cost(self._call(self.cost, args, kwargs))
 
-    def _call(self, function: Callable[..., object], args: Args, kwargs: Kwargs) -> object:
-        if self.to_models is None:
-            return function(*args, **kwargs)
-        try:
-            models = self.to_models(args, kwargs)
-            return function(*models[0], **models[1])
-        except Exception:
-            # It may be written for the arguments as they are sent: `order["account"]`.
-            with contextlib.suppress(Exception):
-                return function(*args, **kwargs)
-            raise
+    def flow_of(self, args: Args, kwargs: Kwargs, *, is_forgiving: bool) -> Flow:
+        if self.flow is _NO_FLOW:
+            return {}
+        return self.flow.of_call(
+            lambda reader: self._call(reader, args, kwargs), is_forgiving=is_forgiving
+        )
+
+    def _call(self, function: Reader, args: Args, kwargs: Kwargs) -> object:
+        return read_with(function, self.to_models, args, kwargs)
 
 
 def parse_options(
@@ -119,7 +104,7 @@ def parse_options(
         if given.get("tenant") is not None:
             raise ValueError("give tenant_from or tenant, not both")
         if isinstance(value, str):
-            return _argument_reader(signature, value)
+            return argument_reader(signature, value)
         if not callable(value):
             raise TypeError(f"give an argument's name or a callable, not {value!r}")
         return value
@@ -131,17 +116,15 @@ def parse_options(
             )
         return units.parse_tenant(value)
 
-    def resource(value: object) -> object:
-        return policy._resource(str(value)) and str(value)
-
+    of_flow = flow_parsers(signature, given, policy)
     parsers: dict[str, Callable[[object], Any]] = {
         "tenant_from": tenant_from,
         "tenant": tenant,
         "cost": lambda value: value if callable(value) else units.parse_cost(value),
         "deadline": parse_deadline,
-        "resource": resource,
         "importance": units.parse_importance,
         "retry_budget": _parse_budget,
+        **of_flow,
     }
     parsed = {}
     for keyword, parse in parsers.items():
@@ -150,7 +133,14 @@ def parse_options(
                 parsed[keyword] = parse(given[keyword])
         except (TypeError, ValueError) as error:
             raise PolicyError(f"task {task_name}: {keyword}: {error}") from None
-    return TaskOptions(**parsed)
+    deadline = parsed.get("deadline")
+    if isinstance(deadline, float) and "debounce" in parsed and deadline <= parsed["debounce"]:
+        raise PolicyError(
+            f"task {task_name}: deadline: {deadline:g}s is within its debounce, so it would "
+            "always expire"
+        )
+    flow = {keyword: parsed.pop(keyword) for keyword in of_flow if keyword in parsed}
+    return TaskOptions(**parsed, flow=FlowOptions(task_name, **flow) if flow else _NO_FLOW)
 
 
 def _to_models(task: Any, signature: inspect.Signature) -> Any:
@@ -194,19 +184,23 @@ class TaskCatalogue:
         app = self._app
         return app.tasks.get(name) if app.finalized or app.autofinalize else None
 
-    def named_resources(self, defined: Collection[str]) -> dict[str, str]:
-        """The resource that each task names, whether or not the policy has it.
+    def resource_problems(self, defined: Collection[str], policy: Policy) -> list[str]:
+        """A line for each use of a resource that would not work under the policy.
 
         A class's attribute counts only if it is among `defined`, since it may mean something else.
         """
-        app, named = self._app, {}
-        for name, task in dict(app.tasks if app.finalized or app.autofinalize else {}).items():
+        app, problems = self._app, []
+        for name, task in sorted(
+            dict(app.tasks if app.finalized or app.autofinalize else {}).items()
+        ):
             value = _keyword_on(task, "resource")
-            if value is not None and (
-                _is_from_decorator(task, "resource") or str(value) in defined
-            ):
-                named[name] = str(value)
-        return named
+            for use in () if value is None else uses_in(value):
+                if _is_from_decorator(task, "resource") or use.name in defined:
+                    try:
+                        check_use(policy, use)
+                    except ValueError as error:
+                        problems.append(f"task {name}: resource: {error}")
+        return problems
 
     def options(self, task: Any) -> TaskOptions:
         if task is None:
@@ -223,17 +217,18 @@ class TaskCatalogue:
         signature, policy = inspect.signature(task.run), self._policy()
         for keyword in [key for key in given if not _is_from_decorator(task, key)]:
             try:
-                parse_options(task.name, signature, {keyword: given[keyword]}, policy)
+                checked = (keyword, *_NEEDED_BESIDE.get(keyword, ()))
+                parse_options(task.name, signature, {k: given.get(k) for k in checked}, policy)
             except PolicyError as error:
                 # The class may have had an attribute of this name before it met fairqueue.
                 logger.warning("%s. It is taken to be the class's own, and is ignored", error)
                 del given[keyword]
         options = parse_options(task.name, signature, given, policy)
-        has_callable = callable(given.get("tenant_from")) or callable(given.get("cost"))
+        has_callable = options.flow is not _NO_FLOW or any(map(callable, given.values()))
         return replace(options, to_models=_to_models(task, signature)) if has_callable else options
 
     def resources(self, task: Any) -> str:
-        resource = self.options(task).resource
+        names = [need.resource for need in self.options(task).flow.resource]
         if task is not None and task.rate_limit and self._policy().fleet_rate_limits:
-            return resource_set(resource, task.name)
-        return resource_set(resource) if resource else ""
+            return resource_set(names, task.name)
+        return resource_set(names) if names else ""

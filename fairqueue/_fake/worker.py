@@ -13,12 +13,12 @@ from fairqueue._app import FairQueue
 from fairqueue._broker import admin, leasing, runs
 from fairqueue._broker.figures import Figures
 from fairqueue._broker.leasing import Ending, Outcome, WorkerInfo
-from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage
 from fairqueue._celery.worker.after_task import AfterTask
+from fairqueue._celery.worker.lease import delivery_tag_of, ending_of
 from fairqueue._celery.worker.reporting import Reporter, request_of
-from fairqueue._limits.slots import outcome_of, pause_of
+from fairqueue._policy.model import Policy
 
 _NAME = "fake@test"
 # Tenants share by run time, so a task that does not move the clock still needs some.
@@ -40,14 +40,12 @@ class TaskRun(NamedTuple):
     result: Any
 
 
-def _outcome(task: Any, error: BaseException | None) -> tuple[Outcome, int | str]:
+def _outcome(
+    task: Any, error: BaseException | None, stored: StoredTask, policy: Policy
+) -> tuple[Outcome, str]:
     if isinstance(error, exceptions.Reject) and error.requeue and task.acks_late:
         return "requeued", ""
-    if isinstance(error, exceptions.Retry):
-        return "retried", ""
-    if (outcome := outcome_of(error)) == "pushback":
-        return outcome, ms(pause_of(error))
-    return "ignored" if isinstance(error, exceptions.Ignore) else outcome, ""
+    return ("succeeded", "") if error is None else ending_of(error, stored, policy)
 
 
 class Worker:
@@ -100,11 +98,15 @@ class Worker:
     def _run(self, lease_id: str, stored: StoredTask, queues: list[str]) -> TaskRun:
         request, began_at = request_of(self._app, stored), self._broker.now()
         task = self._app.tasks.get(stored.name)
-        outcome: tuple[Outcome, int | str] = ("failed", "")
+        request.properties = (request.properties or {}) | {
+            "delivery_tag": delivery_tag_of(lease_id)
+        }
+        outcome: tuple[Outcome, str] = ("failed", "")
         self._running = began_at, lineage.metadata_of(request).get("item", {})
         try:
             state, result = self._trace(task, request)
-            outcome = _outcome(task, None if state == states.SUCCESS else result)
+            error = None if state == states.SUCCESS else result
+            outcome = _outcome(task, error, stored, self._broker.policy())
         finally:
             self._running = None
             took_us = max(_LEAST_RUN_US, round((self._broker.now() - began_at) * 1e6))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.names import Copy
 from fairqueue._control import Sample, make_controller
 
 GOVERN_EVERY_S = 0.1
 
 
-def govern(broker: Broker, name: str) -> None:
-    resource = broker.policy().resources.get(name)
+def govern(broker: Broker, copy: Copy) -> None:
+    resource = broker.policy().resources.get(copy.resource)
     if not (resource and resource.adaptive):
         return
-    samples = limits.read_samples(broker, name)
+    samples = limits.read_samples(broker, copy)
     if not samples.rows:
         return
     controller = make_controller(
@@ -27,4 +28,4 @@ def govern(broker: Broker, name: str) -> None:
         controller.restore(samples.controller)
     for row in samples.rows:
         controller.observe(Sample(*row))
-    limits.write_limit(broker, name, samples, controller.state(), controller.limit)
+    limits.write_limit(broker, copy, samples, controller.state(), controller.limit)

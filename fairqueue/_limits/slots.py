@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import concurrent.futures
 import contextlib
 import itertools
 import logging
@@ -14,42 +13,21 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import TypeVar
 
-from celery.exceptions import SoftTimeLimitExceeded
 from redis import RedisError
 
 from fairqueue._broker import limits
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Outcome
-from fairqueue._broker.refusals import with_jitter
-from fairqueue._errors import Overloaded, Pushback
+from fairqueue._broker.names import Copy
+from fairqueue._broker.refusals import too_many_tokens, with_jitter
+from fairqueue._errors import CostTooHigh, Overloaded
 from fairqueue._limits.governor import GOVERN_EVERY_S, govern
+from fairqueue._limits.outcomes import detail_of, outcome_of
+from fairqueue._policy import units
 from fairqueue._process import PerProcess
 
 logger = logging.getLogger("fairqueue")
 T = TypeVar("T")
-DEFAULT_PAUSE_S = 1.0
-_TIMEOUTS = (
-    TimeoutError,
-    asyncio.TimeoutError,
-    concurrent.futures.TimeoutError,
-    SoftTimeLimitExceeded,
-)
-
-
-def outcome_of(error: BaseException | None) -> Outcome:
-    if error is None:
-        return "succeeded"
-    if isinstance(error, Pushback):
-        return "pushback"
-    # HTTP clients have timeout classes of their own, which share nothing but the word.
-    if isinstance(error, _TIMEOUTS) or any("Timeout" in c.__name__ for c in type(error).__mro__):
-        return "timed_out"
-    return "failed" if isinstance(error, Exception) else "ignored"
-
-
-def pause_of(error: BaseException | None) -> float:
-    asked = error.retry_after if isinstance(error, Pushback) else 0
-    return DEFAULT_PAUSE_S if asked is None else asked
 
 
 def _to_its_end(call: Callable[[], T]) -> asyncio.Future[T]:
@@ -86,7 +64,7 @@ class _Callers:
 
     def add(self, slot: Slot) -> str:
         with self._lock:
-            caller = f"{self._process}.{next(self._numbers)}"
+            caller = limits.caller_name(self._process, next(self._numbers), slot._tokens)
             self._callers[caller] = slot
             if not self._is_running:
                 self._is_running = True
@@ -98,7 +76,7 @@ class _Callers:
 
     def _run(self) -> None:
         renewed_at = governed_at = time.monotonic()
-        recent: set[str] = set()
+        recent: set[Copy] = set()
         while True:
             with self._lock:
                 callers = dict(self._callers)
@@ -106,20 +84,22 @@ class _Callers:
             if not (callers or recent):
                 return
             policy = self.broker.policy()
-            in_use = {slot._resource for slot in callers.values()}
-            adaptive = {name for name, r in policy.resources.items() if r.adaptive}
+            in_use: dict[Copy, list[str]] = {slot._copy: [] for slot in callers.values()}
+            for caller, one in callers.items():
+                in_use[one._copy] += [caller] if one._held_at else []
+            adapting = {name for name, r in policy.resources.items() if r.adaptive}
+            adaptive = {copy for copy in in_use if copy.resource in adapting}
             renew_every_s = min(1.0, policy.lease / 5)
             try:
                 if time.monotonic() - renewed_at >= renew_every_s / 2:
                     renewed_at = time.monotonic()
-                    for name in in_use:
-                        held = [c for c, s in callers.items() if s._resource == name and s._held_at]
-                        limits.renew_callers(self.broker, name, held)
-                recent |= in_use & adaptive
+                    for copy, held in in_use.items():
+                        limits.renew_callers(self.broker, copy, held)
+                recent |= adaptive
                 if time.monotonic() - governed_at >= GOVERN_EVERY_S:
-                    governed_at, due, recent = time.monotonic(), recent, in_use & adaptive
-                    for name in due:
-                        govern(self.broker, name)
+                    governed_at, due, recent = time.monotonic(), recent, adaptive
+                    for copy in due:
+                        govern(self.broker, copy)
                 wait_s = GOVERN_EVERY_S / 2 if recent else renew_every_s / 2
                 if slot := self._callers.get(
                     limits.next_grant(self.broker, self._process, wait_s) or ""
@@ -138,9 +118,12 @@ class _Callers:
 class Slot:
     """A context manager, plain or async, for one use."""
 
-    def __init__(self, keeper: SlotKeeper | None, resource: str, timeout_s: float | None) -> None:
+    def __init__(
+        self, keeper: SlotKeeper | None, copy: Copy, tokens: float, timeout_s: float | None
+    ) -> None:
         # With no keeper (eager mode) every caller enters at once.
-        self._keeper, self._resource, self._timeout_s = keeper, resource, timeout_s
+        self._keeper, self._copy, self._timeout_s = keeper, copy, timeout_s
+        self._tokens, self._is_settled = tokens, False
         self._caller = ""
         self._held_at = self._asked_at = 0.0
         self._in_flight = 0
@@ -148,7 +131,23 @@ class Slot:
         self._talking = threading.Lock()
         self._on_grant: Callable[[], object] = lambda: None
 
-    def __enter__(self) -> None:
+    def settle(self, tokens: float) -> None:
+        """Replaces the estimate of tokens with the true amount, once, inside the `with`."""
+        more = units.parse_tokens(tokens) - self._tokens
+        if not self._keeper:
+            return
+        if not self._held_at:
+            raise RuntimeError("settle is for inside the slot's `with`")
+        if self._is_settled:
+            logger.warning("A slot of %r is settled already; the first stands", self._copy.resource)
+            return
+        self._is_settled = True
+        try:
+            limits.settle_caller(self._keeper.broker, self._copy, self._caller, more)
+        except (RedisError, OSError) as error:
+            logger.warning("A slot of %r keeps its estimate: %s", self._copy.resource, error)
+
+    def __enter__(self) -> Slot:
         granted = threading.Event()
         self._begin(granted.set)
         try:
@@ -158,13 +157,14 @@ class Slot:
         except BaseException:
             self._leave("unstarted")
             raise
+        return self
 
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        self._leave(outcome_of(error), pause_of(error))
+        self._leave(outcome_of(error), error)
 
-    async def __aenter__(self) -> None:
+    async def __aenter__(self) -> Slot:
         granted, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def on_grant() -> None:
@@ -181,6 +181,7 @@ class Slot:
         except BaseException:
             await _to_its_end(lambda: self._leave("unstarted"))
             raise
+        return self
 
     async def __aexit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
@@ -190,7 +191,7 @@ class Slot:
     def _begin(self, on_grant: Callable[[], object]) -> None:
         if self._caller:
             raise RuntimeError("this slot is in use; call fq.slot(...) for each `with`")
-        self._on_grant, self._asked_at = on_grant, time.monotonic()
+        self._on_grant, self._asked_at, self._is_settled = on_grant, time.monotonic(), False
         if self._keeper:
             self._caller = self._keeper.register(self)
 
@@ -199,10 +200,13 @@ class Slot:
         with self._talking:
             if not (self._keeper and self._caller):
                 return None
-            state, number = limits.enter(self._keeper.broker, self._resource, self._caller)
+            state, number = limits.enter(self._keeper.broker, self._copy, self._caller)
             if state == "in":
                 self._held_at, self._in_flight = time.monotonic(), number
                 return None
+        if state == "never":
+            text = too_many_tokens(self._copy.resource, self._tokens, number)
+            raise CostTooHigh(text, limit=number)
         if state == "full":
             raise self._refusal("waiting_room", "has a full waiting room")
         if self._timeout_s is None:
@@ -213,10 +217,10 @@ class Slot:
         return min(left_s, number / 1000)
 
     def _refusal(self, reason: str, what: str) -> Overloaded:
-        message = f"resource {self._resource!r} {what}"
+        message = f"resource {self._copy.resource!r} {what}"
         return Overloaded(message, reason=reason, retry_after=with_jitter(1))
 
-    def _leave(self, outcome: Outcome, pause_s: float = 0) -> None:
+    def _leave(self, outcome: Outcome, error: BaseException | None = None) -> None:
         if not self._keeper:
             return
         with self._talking:
@@ -227,12 +231,13 @@ class Slot:
         try:
             limits.leave(
                 self._keeper.broker,
-                self._resource,
+                self._copy,
                 caller,
                 outcome,
                 took_s=took_s,
                 in_flight=self._in_flight,
-                pause_s=pause_s,
+                detail=detail_of(error, [self._copy.resource], self._keeper.broker.policy()),
             )
-        except (RedisError, OSError) as error:
-            logger.warning("A slot of %r is freed when its lease ends: %s", self._resource, error)
+        except (RedisError, OSError) as outage:
+            name = self._copy.resource
+            logger.warning("A slot of %r is freed when its lease ends: %s", name, outage)

@@ -52,8 +52,9 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
     for detail in error.errors():
         # A union adds the name of each of its members to the location.
         location = [str(part) for part in detail["loc"]]
-        if location[2:4] in (["breaker", "bool"], ["breaker", "BreakerPolicy"]):
-            del location[3]
+        for at in (0, 2):
+            if location[at : at + 2] in (["breaker", "bool"], ["breaker", "BreakerPolicy"]):
+                del location[at + 1]
         kind, given = detail["type"], detail["input"]
         if kind == "extra_forbidden":
             problem = _unknown_key(root, location, given)

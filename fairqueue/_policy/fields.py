@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
@@ -48,6 +49,20 @@ def _whole(value: object) -> int:
     return int(number)
 
 
+def _exception_names(value: object) -> tuple[str, ...]:
+    names = []
+    for one in value if isinstance(value, list | tuple) else [value]:
+        if isinstance(one, type) and issubclass(one, BaseException):
+            names.append(f"{one.__module__}.{one.__qualname__}")
+        elif isinstance(one, str) and re.fullmatch(r"[\w.<>]+", one.strip()):
+            names.append(one.strip())
+        else:
+            raise ValueError(f'{one!r} is not an exception class or its name: "httpx.ReadError"')
+    if not names:
+        raise ValueError("with no class the breaker would never open; leave it out to count all")
+    return tuple(names)
+
+
 _count = _between(_whole, 1)
 _bound = _between(_whole, 0)
 
@@ -67,6 +82,12 @@ Seconds = Annotated[
 ]
 LeaseSeconds = Annotated[
     float, PlainValidator(_between(units.parse_duration, 0.5, 86400, "s")), _NUMBER_OR_TEXT
+]
+ExceptionNames = Annotated[
+    tuple[str, ...],
+    PlainValidator(_exception_names),
+    PlainSerializer(list),
+    WithJsonSchema({"type": "array", "items": {"type": "string"}}),
 ]
 RateText = Annotated[units.Rate, PlainValidator(units.parse_rate), PlainSerializer(str), _TEXT]
 RateOrUnlimited = Annotated[

@@ -8,7 +8,15 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 
 from fairqueue._errors import PolicyError
 from fairqueue._policy import fields, units
@@ -16,6 +24,7 @@ from fairqueue._policy.explain import did_you_mean, explain
 from fairqueue._policy.fields import UNLIMITED, Choice
 
 Algorithm = Literal["token_bucket", "gcra", "fixed_window", "sliding_log", "sliding_counter"]
+MOST_PUSHBACK_S = 3600.0
 
 
 class _Section(BaseModel):
@@ -105,15 +114,26 @@ class BreakerPolicy(_Section):
     """How far back calls count."""
     cooldown: fields.Seconds = 10.0
     """How long it stays open before a probe."""
+    errors: fields.ExceptionNames | None = None
+    """The exception classes that count, such as ["httpx.TransportError"]; by default all."""
+
+
+def _breaker_table(value: object) -> object:
+    return BreakerPolicy.model_validate(value) if isinstance(value, Mapping) else value
+
+
+Breaker = Annotated[BreakerPolicy | bool, BeforeValidator(_breaker_table)]
 
 
 class ResourcePolicy(_Section):
-    """Something that tasks share, such as an API. Its limits hold for the whole fleet."""
+    """Something that tasks share, such as an API. Its limits hold for the fleet, for each key."""
 
     limit: fields.Count | None = None
     """The most holders at once; with `adaptive`, where the limit starts."""
     rate: fields.RateText | None = None
     """The most starts per period, evenly spaced."""
+    tokens: fields.RateText | None = None
+    """The most tokens per period, evenly paced, such as "200000/min"."""
     adaptive: Annotated[Literal["aimd", "vegas", "gradient2"], Choice] | None = None
     """The controller that moves the limit."""
     min_limit: fields.Count = 1
@@ -122,23 +142,22 @@ class ResourcePolicy(_Section):
     """The ceiling of an adaptive limit; by default `limit`."""
     slow: fields.Seconds | None = None
     """A call that runs longer than this counts as a sign of overload."""
-    breaker: BreakerPolicy | bool = False
+    breaker: Breaker = False
     """True, or a table of the breaker's keys."""
     max_waiting: fields.Bound = 1000
     """The size of the waiting room for `fq.slot` callers."""
-
-    @field_validator("breaker", mode="before")
-    @classmethod
-    def _breaker_table(cls, value: object) -> object:
-        return BreakerPolicy.model_validate(value) if isinstance(value, Mapping) else value
+    max_pushback: fields.Seconds = MOST_PUSHBACK_S
+    """The longest that a `Pushback` pauses it, or puts a task off."""
 
     @model_validator(mode="after")
     def _check(self) -> ResourcePolicy:
         if not self.adaptive:
             if self.min_limit != 1 or self.max_limit or self.slow:
                 raise ValueError('min_limit, max_limit and slow need adaptive, such as "aimd"')
-            if not (self.limit or self.rate or self.breaker):
-                raise ValueError("a resource needs a limit, a rate or a breaker: limit = 8")
+            if not (self.limit or self.rate or self.tokens or self.breaker):
+                raise ValueError(
+                    "a resource needs a limit, a rate or a breaker, or tokens: limit = 8"
+                )
         elif not (self.limit or self.max_limit):
             raise ValueError("adaptive needs a max_limit or a limit, such as max_limit = 64")
         elif not self.min_limit <= self._first_limit <= self._ceiling:
@@ -157,6 +176,23 @@ class ResourcePolicy(_Section):
     @property
     def _ceiling(self) -> int:
         return self.max_limit or self._first_limit
+
+
+class ResourceOverride(_Section):
+    """What can be set live, for a resource or for one of its keys."""
+
+    limit: fields.CountOrUnlimited | None = None
+    """The most holders at once. It takes the place of an adaptive limit."""
+    rate: fields.RateOrUnlimited | None = None
+    """The most starts per period."""
+    tokens: fields.RateOrUnlimited | None = None
+    """The most tokens per period."""
+    breaker: Breaker | None = None
+    """True, false, or a table of the breaker's keys."""
+    max_waiting: fields.Bound | None = None
+    """The size of the waiting room for `fq.slot` callers."""
+    max_pushback: fields.Seconds | None = None
+    """The longest that a `Pushback` pauses it."""
 
 
 _ANY_QUEUE = QueuePolicy()
@@ -263,4 +299,18 @@ def parse_override(policy: Policy, keys: Mapping[str, object]) -> TenantPolicy:
     except ValidationError as error:
         raise PolicyError(explain(error, TenantPolicy)) from None
     policy._check_plan("", layer)
+    return layer
+
+
+def parse_resource_override(keys: Mapping[str, object]) -> ResourceOverride:
+    # Workers act on these by themselves, and read them from their own policy.
+    fixed = [key for key in keys if key in ("adaptive", "min_limit", "max_limit", "slow")]
+    try:
+        layer = ResourceOverride.model_validate({k: keys[k] for k in keys if k not in fixed})
+    except ValidationError as error:
+        raise PolicyError(explain(error, ResourceOverride)) from None
+    if isinstance(layer.breaker, BreakerPolicy) and layer.breaker.errors is not None:
+        fixed.append("breaker.errors")
+    if fixed:
+        raise PolicyError(f"{fixed[0]}: this cannot be overridden; set it in the policy file")
     return layer

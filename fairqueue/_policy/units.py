@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import math
 import re
 from dataclasses import dataclass
@@ -11,6 +12,7 @@ from uuid import UUID
 
 Duration = float | timedelta | str
 TenantId = str | int | UUID
+Key = TenantId | tuple[TenantId | None, ...]
 Period = Literal["hour", "day", "month"]
 
 DEFAULT_TENANT = "default"
@@ -152,16 +154,23 @@ def parse_size(value: object) -> float:
     return round(parse_number(_digits(match[1]) * _BYTES[match[2]]))
 
 
-def parse_cost(value: object) -> float:
+def _parse_amount(value: object, noun: str) -> float:
     if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"a cost is a number, not {type(value).__name__}: {value!r}")
+        raise TypeError(f"{noun} is a number, not {type(value).__name__}: {value!r}")
     if not 0 <= value <= MAX_AMOUNT:
-        raise ValueError(f"a cost is a number from 0 to {MAX_AMOUNT:g}, not {value!r}")
+        raise ValueError(f"{noun} is a number from 0 to {MAX_AMOUNT:g}, not {value!r}")
     return value
 
 
-def parse_tenant(value: object) -> str | None:
-    """A tenant id as its text, or None if the value names no tenant."""
+def parse_cost(value: object) -> float:
+    return _parse_amount(value, "a cost")
+
+
+def parse_tokens(value: object) -> float:
+    return _parse_amount(value, "an amount of tokens")
+
+
+def _parse_id(value: object, noun: str) -> str | None:
     if value is None:
         return None
     if isinstance(value, str):
@@ -171,12 +180,27 @@ def parse_tenant(value: object) -> str | None:
     elif isinstance(value, UUID):
         text = str(value)
     else:
-        raise TypeError(f"a tenant id is a str, int or UUID, not {type(value).__name__}")
+        raise TypeError(f"{noun} is a str, int or UUID, not {type(value).__name__}")
     if len(text) * 4 > MAX_TENANT_BYTES:
         size = len(text.encode(errors="surrogatepass"))
         if size > MAX_TENANT_BYTES:
-            raise ValueError(f"a tenant id has at most {MAX_TENANT_BYTES} bytes, not {size}")
+            raise ValueError(f"{noun} has at most {MAX_TENANT_BYTES} bytes, not {size}")
     return text or None
+
+
+def parse_tenant(value: object) -> str | None:
+    """A tenant id as its text, or None if the value names no tenant."""
+    return _parse_id(value, "a tenant id")
+
+
+def parse_key(value: object) -> str | None:
+    """A key as its text, or None for no key. Several parts make a JSON list of their texts."""
+    if not isinstance(value, tuple | list):
+        return _parse_id(value, "a key")
+    parts = [_parse_id(part, "each part of a key") for part in value[:MAX_TENANT_BYTES]]
+    if len(parts) == 1 or not any(parts):
+        return next(iter(parts), None)
+    return _parse_id(json.dumps(parts, ensure_ascii=False, separators=(",", ":")), "a key")
 
 
 Importance = Literal["bulk", "normal", "interactive", "critical"]

@@ -36,6 +36,12 @@ class OutgoingTask:
         self._batch: Batch | None = None
         self._is_stored = False
 
+    @property
+    def merged_into(self) -> str | None:
+        """The id of the waiting task that this one was merged into, once it has been stored."""
+        batch = self.withheld.batch if self.withheld else self._batch
+        return batch.merged_into if batch else None
+
     def send(self, channel: Any, message: Message, exchange: str, routing_key: str) -> None:
         """Stores the task in each fair queue that it is routed to, and leaves the rest to kombu."""
         queues, policy = channel.routed_queues(exchange, routing_key), channel.broker.policy()
@@ -73,7 +79,9 @@ class OutgoingTask:
             self._batch = Batch(started=task.is_started)
             self._batch.add(copies)
         # After a lost reply the task may have been accepted, which only Redis knows.
-        may_recall = not (task.is_started or self._batch.awaits_reply)
+        # A call that is merged may pass where another was refused.
+        may_merge = bool(task.flow and task.flow.get("merges"))
+        may_recall = not (task.is_started or may_merge or self._batch.awaits_reply)
         verdict = self._refusals.recall(task.queue, task.tenant, task.cost) if may_recall else None
         if not verdict:
             verdict = self._batch.commit(broker)

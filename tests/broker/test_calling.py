@@ -10,7 +10,8 @@ from tests.support.virtual import World
 
 pytestmark = [pytest.mark.real_redis, pytest.mark.short]
 LAYERS = [
-    "call", "records", "resources", "limits", "fairness", "life", "upkeep", "upgrade", "scripts",
+    "call", "records", "resources", "limits", "fairness", "flow", "life", "upkeep", "upgrade",
+    "scripts",
 ]  # fmt: skip
 
 

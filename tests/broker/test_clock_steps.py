@@ -4,6 +4,7 @@ import pytest
 
 from fairqueue._broker import leasing, limits
 from fairqueue._broker.leasing import QueueList, WorkerInfo
+from fairqueue._broker.names import Copy
 from tests.support.virtual import Pool, play
 
 pytestmark = pytest.mark.short
@@ -78,10 +79,10 @@ def test_work_that_waits_for_a_rate_goes_on(world, steps, policy, resources):
 @STEPS
 def test_a_dead_callers_slot_is_free_within_a_lease(world, steps):
     world.configure(lease=LEASE_S, resources={"r": {"limit": 1}})
-    assert limits.enter(world.broker, "r", "dead.0")[0] == "in"
-    step_through(world, steps, lambda: limits.renew_callers(world.broker, "r", ["dead.0"]))
+    assert limits.enter(world.broker, Copy("r"), "dead.0")[0] == "in"
+    step_through(world, steps, lambda: limits.renew_callers(world.broker, Copy("r"), ["dead.0"]))
     world.pass_time(LEASE_S)
-    assert limits.enter(world.broker, "r", "alive.0")[0] == "in"
+    assert limits.enter(world.broker, Copy("r"), "alive.0")[0] == "in"
 
 
 QUEUES = QueueList.of("qrstu", strict=False)

@@ -6,6 +6,7 @@ import pytest
 
 from fairqueue._broker import admin, leasing, limits
 from fairqueue._broker.leasing import QueueList, WorkerInfo
+from fairqueue._broker.names import Copy
 from fairqueue._broker.scripts import script, script_names
 
 pytestmark = pytest.mark.real_redis
@@ -138,9 +139,9 @@ def test_masses_of_work_are_handled_in_short_steps(world, most_commands):
 def test_a_raised_limit_lets_a_crowd_of_callers_in_by_steps(world, most_commands):
     world.configure(resources={"llm": {"limit": 1}})
     for n in range(500):
-        limits.enter(world.broker, "llm", f"p.{n}")
+        limits.enter(world.broker, Copy("llm"), f"p.{n}")
     world.configure(resources={"llm": {"limit": 1000}})
-    while limits.enter(world.broker, "llm", "p.499")[0] != "in":
+    while limits.enter(world.broker, Copy("llm"), "p.499")[0] != "in":
         pass
     assert most_commands["slot"] < 1000
 

@@ -3,9 +3,11 @@
 import pytest
 
 from fairqueue import Overloaded
-from fairqueue._broker import admin, runs
+from fairqueue._broker import admin, resources, runs
 from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.names import Copy
 from fairqueue._errors import LayoutError
+from fairqueue._policy.model import ResourceOverride
 from tests.support.servers import flush_scripts
 from tests.support.virtual import World, scaled
 
@@ -83,6 +85,10 @@ def load_every_kind_of_key(world):
     )
     world.send("done")
     world.finish(*world.start(), outcome="undecodable")
+    resources.set_override(world.broker, Copy("r", "k"), ResourceOverride(limit=2))
+    world.send("held", resources="r", flow={"keys": {"r": "k"}})
+    world.finish(*world.start(), outcome="pushback", detail=3000)
+    world.fill(3, "ordered", flow={"order": "k"})
     for tenant in ("a", "slow"):
         world.fill(3, tenant, by=1000)
     world.fill(3, "gated", resources="r")
@@ -102,14 +108,24 @@ def load_every_kind_of_key(world):
 
 
 # Work waits in these, or can be found only through them.
-HOLDS_TASKS = ("tasks", "payloads", "q:q:lane:", "q:q:scheduled", "leases", "batch:run", "g:")
+HOLDS_TASKS = (
+    "tasks",
+    "payloads",
+    "q:q:lane:",
+    "q:q:scheduled",
+    "leases",
+    "batch:run",
+    "g:",
+    "strand",
+)
 KINDS = [
     "meta", "rules:*", "rule-times", "rules-by-policy", "queues", "busy", "tasks", "q:q",
-    "q:q:ready:", "q:q:ready:r", "q:q:resource-use:r", "q:q:oldest", "q:q:expiry", "q:q:timers",
-    "q:q:debtors", "q:q:scheduled", "q:q:lane:a:*", "q:q:lane:gated:*", "q:q:counts", "q:q:wake",
-    "q:q:reports", "leases:*", "lease-times", "r:r", "r:r:holders", "groups", "g:*[^s]",
-    "g:*:tasks", "g:*:owners",
-    "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
+    "q:q:ready:", "q:q:oldest", "q:q:expiry", "q:q:timers", "q:q:debtors", "q:q:scheduled",
+    "q:q:lane:a:*", "q:q:lane:gated:*", "q:q:counts", "q:q:wake", "q:q:reports", "leases:*",
+    "lease-times", "strands", "strand:*", "locks", "resource-*", "r:r", "r:r:holders",
+    "r:r:account*", "r:r:waiters", "r:r:waiters:*", "r:r:keys", "r:r:stopped", "r:r=k",
+    "r:r=k:sleepers", "r:r=k:sleepers:*", "r:r=k:account*", "groups", "g:*[^s]", "g:*:tasks",
+    "g:*:owners", "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
     "deferred:*", "senders", "revoked", "overrides", "paused", "dead", "dead-times", "reporting",
     "workers",
 ]  # fmt: skip
@@ -134,12 +150,14 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
     ran = list(running) if worker_lives else []
     for tenant in ("a", "slow", "gated", "new"):
         assert world.send(tenant, id=f"new-{tenant}", resources="r" * (tenant == "gated")) is None
+    assert world.send("ordered", id="new-ordered", flow={"order": "k"}) is None
     for _ in range(10):
         world.pass_time(2)
         ran += world.drain()
-    assert {f"new-{t}" for t in ("a", "slow", "gated", "new")} <= {task.id for task in ran}
+    new_ids = {f"new-{tenant}" for tenant in ("a", "slow", "gated", "new", "ordered")}
+    assert new_ids <= {task.id for task in ran}
     if kind not in ("*", "q:q") and not kind.startswith(HOLDS_TASKS):
-        assert len({task.id for task in ran}) == 18
+        assert len({task.id for task in ran}) == 23
     # A fan-out that lost a running item waits for it until it is cancelled.
     runs.advance(world.broker, "run", "cancel")
     world.t += 600

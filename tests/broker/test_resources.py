@@ -8,7 +8,7 @@ from itertools import pairwise
 import pytest
 
 from fairqueue._broker import limits
-from fairqueue._broker.names import resource_set
+from fairqueue._broker.names import Copy, resource_set
 from fairqueue._broker.rules import TaskFacts
 from tests.support.virtual import Pool, play, scaled
 
@@ -45,7 +45,7 @@ def test_a_rate_spaces_the_starts_evenly(world):
 def test_a_fleet_rate_limit_and_a_resource_both_hold(world):
     world.configure(resources={"llm": {"limit": 1}})
     world.broker.facts = TaskFacts(starts_per_second=(("task", 1),))
-    world.fill(5, resources=resource_set("llm", "task"))
+    world.fill(5, resources=resource_set(["llm"], "task"))
     (first,) = world.start(3)
     world.t = 2
     assert world.start(3) == []
@@ -88,13 +88,13 @@ def test_tasks_and_callers_take_turns(world):
     world.fill(5, resources="llm")
     (task,) = world.start(2)
     for n in range(3):
-        assert limits.enter(world.broker, "llm", f"p.{n}")[0] == "wait"
+        assert limits.enter(world.broker, Copy("llm"), f"p.{n}")[0] == "wait"
     order = []
     for _ in range(7):
         if task:
             world.finish(task)
         else:
-            limits.leave(world.broker, "llm", order[-1], "succeeded")
+            limits.leave(world.broker, Copy("llm"), order[-1], "succeeded")
         task = next(iter(world.start(2)), None)
         order.append("task" if task else limits.next_grant(world.broker, "p", 1))
     assert order == ["task", "p.0", "task", "p.1", "task", "p.2", "task"]
@@ -128,7 +128,7 @@ def test_a_queue_whose_work_has_gone_gives_up_its_offer(world):
 def test_a_dead_caller_loses_its_slot_within_a_lease(world):
     world.configure(lease=4, resources={"llm": {"limit": 1}})
     world.pass_time(5)
-    assert limits.enter(world.broker, "llm", "dead.0") == ("in", 1)
+    assert limits.enter(world.broker, Copy("llm"), "dead.0") == ("in", 1)
     world.send(resources="llm")
     world.pass_time(3.9)
     assert world.start() == []
@@ -138,20 +138,25 @@ def test_a_dead_caller_loses_its_slot_within_a_lease(world):
 
 def test_rare_callers_reap_a_dead_holder_with_no_worker_about(world):
     world.configure(resources={"llm": {"limit": 1}})
-    limits.enter(world.broker, "llm", "dead.0")
+    limits.enter(world.broker, Copy("llm"), "dead.0")
     answers = []
     for n in range(2):
         world.t += 60
-        answers.append(limits.enter(world.broker, "llm", f"p.{n}")[0])
-        limits.leave(world.broker, "llm", f"p.{n}", "unstarted")
+        answers.append(limits.enter(world.broker, Copy("llm"), f"p.{n}")[0])
+        limits.leave(world.broker, Copy("llm"), f"p.{n}", "unstarted")
     assert answers == ["wait", "in"]
 
 
 def test_a_dead_waiter_loses_its_place(world):
     world.configure(resources={"llm": {"limit": 1, "max_waiting": 1}})
-    answers = [limits.enter(world.broker, "llm", f"p.{n}")[0] for n in range(3)]
+    answers = [limits.enter(world.broker, Copy("llm"), f"p.{n}")[0] for n in range(3)]
     world.t = 6
-    assert [*answers, limits.enter(world.broker, "llm", "p.3")[0]] == ["in", "wait", "full", "wait"]
+    assert [*answers, limits.enter(world.broker, Copy("llm"), "p.3")[0]] == [
+        "in",
+        "wait",
+        "full",
+        "wait",
+    ]
 
 
 def call(world, outcome, detail=""):
@@ -183,11 +188,11 @@ def test_pushback_pauses_the_fleet_once_and_keeps_the_order(world):
     world.t = 1
     world.finish(*started, outcome="pushback", detail=5000)
     assert state(world)["per_second"] == 500
-    assert limits.enter(world.broker, "llm", "p.0")[0] == "wait"
-    limits.leave(world.broker, "llm", "p.0", "unstarted")
+    assert limits.enter(world.broker, Copy("llm"), "p.0")[0] == "wait"
+    limits.leave(world.broker, Copy("llm"), "p.0", "unstarted")
     assert (world.start(), world.fetched.again_in_s) == ([], 5)
     again = [call(world, "succeeded") for _ in started]
-    assert [task.stored for task in again] == [task.stored for task in started]
+    assert [task.id for task in again] == [task.id for task in started]
 
 
 def test_pushback_with_no_resource_delays_only_that_task(world):

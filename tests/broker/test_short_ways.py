@@ -11,7 +11,7 @@ from tests.support.virtual import World
 pytestmark = [pytest.mark.real_redis, pytest.mark.short]
 # For each module, a line of it and what switches its short way off.
 SWITCHES = {
-    "life.appending": ("  if eta > 0 or", "  if true or"),
+    "life.appending": ("  if not id or", "  if true or"),
     "fairness.index": ("  if place_if_steady(t) then", "  if false then"),
     "records.memory": ("    if record.stored == stored then", "    if false then"),
 }

@@ -3,6 +3,7 @@
 import pytest
 
 from fairqueue._broker import limits
+from fairqueue._broker.names import Copy
 from fairqueue._limits.governor import govern
 from tests.support.virtual import scaled
 from tests.support.waiting import wait_for
@@ -15,7 +16,7 @@ def wave(world, latency_of, outcome="succeeded"):
     started = world.start(64)
     world.t += latency_of(len(started))
     world.finish(*started, outcome=outcome)
-    govern(world.broker, "llm")
+    govern(world.broker, Copy("llm"))
     return len(started)
 
 
@@ -41,18 +42,18 @@ def test_a_slow_call_counts_while_it_still_runs_and_only_once(world):
     world.send(resources="llm")
     (task,) = world.start()
     world.t = 2.1
-    govern(world.broker, "llm")
+    govern(world.broker, Copy("llm"))
     world.t = 30
     world.finish(task)
-    govern(world.broker, "llm")
+    govern(world.broker, Copy("llm"))
     assert wave(world, lambda _: 1) == 18
 
 
 def test_of_two_governors_that_read_the_same_samples_only_one_writes(world):
     world.configure(resources={"llm": {"adaptive": "aimd", "limit": 20}})
-    samples = limits.read_samples(world.broker, "llm")
+    samples = limits.read_samples(world.broker, Copy("llm"))
     for limit in (7, 3):
-        limits.write_limit(world.broker, "llm", samples, {}, limit)
+        limits.write_limit(world.broker, Copy("llm"), samples, {}, limit)
     assert wave(world, lambda _: 1) == 7
 
 

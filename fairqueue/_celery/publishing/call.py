@@ -18,7 +18,8 @@ logger = logging.getLogger("fairqueue")
 LINKING_OPTIONS = ("chain", "chord", "link", "link_error")
 _CALL_KEYWORDS = frozenset({"tenant", "cost", "deadline", "importance", "block"})
 # A worker reads these from the task itself, so a call cannot set them.
-_TASK_KEYWORDS = frozenset({"tenant_from", "resource", "retry_budget"})
+_FLOW_KEYWORDS = ("resource", "ordered_by", "unique_by", "debounce", "max_debounce")
+_TASK_KEYWORDS = frozenset({"tenant_from", "retry_budget", *_FLOW_KEYWORDS})
 _KEYWORDS = _CALL_KEYWORDS | _TASK_KEYWORDS
 
 
@@ -31,6 +32,7 @@ class Call:
     options: dict[str, Any]
     # Keywords that belong on the task, and were given here.
     misplaced: list[str]
+    has_own_id: bool
     tenant: object = None
     cost: object = None
     deadline: object = None
@@ -42,6 +44,11 @@ class Call:
         return str(self.options["task_id"])
 
     @property
+    def stands_alone(self) -> bool:
+        """Nothing but its caller waits for it under its id."""
+        return not (self.has_own_id or any(map(self.options.get, (*LINKING_OPTIONS, "group_id"))))
+
+    @property
     def block_s(self) -> float:
         return 0 if self.block is None else units.parse_duration(self.block)
 
@@ -49,12 +56,13 @@ class Call:
 def read_call(name: object, args: Any, kwargs: Any, options: dict[str, Any]) -> Call:
     if not (name and isinstance(name, str)):
         raise ValueError(f"a task is sent by its name, such as 'app.add', not {name!r}")
+    has_own_id = bool(options.get("task_id"))
     options["task_id"] = options.get("task_id") or uuid()
     if _KEYWORDS.isdisjoint(options):
-        return Call(name, args, kwargs, options, [])
+        return Call(name, args, kwargs, options, [], has_own_id)
     given = {keyword: options.pop(keyword) for keyword in _ours(options, _KEYWORDS)}
     misplaced = [key for key in _TASK_KEYWORDS.intersection(given) if given.pop(key) is not None]
-    return Call(name, args, kwargs, options, misplaced, **given)
+    return Call(name, args, kwargs, options, misplaced, has_own_id, **given)
 
 
 def _ours(options: Mapping[str, Any], keywords: frozenset[str]) -> frozenset[str]:

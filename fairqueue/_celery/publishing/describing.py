@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from fairqueue._broker.tasks import Item, NewTask
+from fairqueue._broker.tasks import Flow, Item, NewTask
 from fairqueue._celery import lineage
 from fairqueue._celery.lineage import Kind, Parent
 from fairqueue._celery.options import TaskCatalogue, TaskOptions, parse_deadline
@@ -33,7 +33,26 @@ def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTas
     task.deadline_ms = deadline_ms(_own_deadline(call, options, kind), now_s)
     task.inherited_ms = _inherited_deadline_ms(call, kind, inherited)
     task.item = _item(kind, parent)
+    if flow := options.flow_of(call.args or (), call.kwargs or {}, is_forgiving=kind != "new"):
+        task.flow = flow
+        if kind == "retry":
+            flow["is_retry"] = True
+        elif flow.get("unique") and kind == "new" and _may_merge(call, task, definition):
+            flow.update(options.flow.for_merging())
+            _check_debounce(task, flow, now_s)
     return task, kind
+
+
+def _may_merge(call: Call, task: NewTask, definition: Any) -> bool:
+    # Protocol 1 has the id in the body, which would take it along into the other task.
+    return call.stands_alone and not task.item and definition.app.conf.task_protocol != 1
+
+
+def _check_debounce(task: NewTask, flow: Flow, now_s: float) -> None:
+    if "debounce" in flow and now_s * 1000 < task.deadline_ms <= now_s * 1000 + flow["debounce"]:
+        raise ValueError(
+            f"task {task.name}: its deadline is within its debounce, so it would expire"
+        )
 
 
 def deadline_ms(deadline: object, now_s: float) -> int:

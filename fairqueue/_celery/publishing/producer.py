@@ -47,9 +47,13 @@ class TaskProducer:
         elif withheld := self._outgoing.withheld:
             # An event says that the task was sent, which is not so yet.
             options["retry"] = False
-            withheld.other_sends.append(lambda producer: producer.publish(body, **options))
+            withheld.other_sends.append(partial(self._publish_event, body, options))
         else:
-            self._producer.publish(body, **options)
+            self._publish_event(body, options, self._producer)
+
+    def _publish_event(self, body: Any, options: dict[str, Any], producer: Any) -> None:
+        if not self._outgoing.merged_into:  # No task has the id that it names.
+            producer.publish(body, **options)
 
     def _publish_task(self, body: Any, options: dict[str, Any]) -> None:
         self.unsent = body, options

@@ -93,6 +93,13 @@ class Publisher:
         with transaction.collecting():
             result = self._send(call, task, producer, transaction)
         transaction.commit()
+        return self._following(result, transaction.merged_into)
+
+    def _following(self, result: Any, merged_into: str | None) -> Any:
+        """Makes the call's result that of the task which it was merged into, if there is one."""
+        if merged_into:
+            results.unsubscribe(self._app.backend, result.id)
+            result.id = merged_into
         return result
 
     def _send(self, call: Call, task: NewTask, given: Any, transaction: Transaction | None) -> Any:
@@ -103,7 +110,8 @@ class Publisher:
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
         with TaskProducer(self._connections, given, outgoing) as producer:
-            return self._through_celery(call, producer)
+            result = self._through_celery(call, producer)
+        return self._following(result, outgoing.merged_into)
 
     def _through_celery(self, call: Call, producer: TaskProducer) -> Any:
         try:

@@ -73,7 +73,7 @@ def hook_results() -> None:
     hooks.wrap_subscriptions(subscribe=_deferring(True), unsubscribe=_deferring(False))
 
 
-def unsubscribe(backend: Any, task_id: str, error: Exception) -> None:
+def unsubscribe(backend: Any, task_id: str, error: Exception | None = None) -> None:
     consumer = getattr(backend, "result_consumer", None)
     if isinstance(error, OperationalError) and hasattr(consumer, "subscribed_to"):
         # Telling the server would only wait for it again.

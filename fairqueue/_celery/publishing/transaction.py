@@ -112,6 +112,10 @@ class Transaction:
     def first_tenant(self) -> str:
         return next(iter(self._parts.values())).withheld.batch.home[1]
 
+    @property
+    def merged_into(self) -> str | None:
+        return next((part.withheld.batch.merged_into for part in self._parts.values()), None)
+
     def part_for(self, connections: Connections, is_started: bool) -> AppPart:
         if (part := self._parts.get(connections)) is None:
             batch = Batch(

@@ -12,6 +12,7 @@ from kombu.serialization import prepare_accept_content
 from fairqueue._broker import moving
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.tasks import NewTask, StoredTask
+from fairqueue._celery.arguments import Args, Kwargs, arguments_in
 from fairqueue._celery.options import TaskCatalogue, TaskOptions
 from fairqueue._celery.publishing.describing import deadline_ms
 from fairqueue._policy import units
@@ -76,17 +77,28 @@ class Adoption:
             self._catalogue.resources(definition),
             self._catalogue.options(definition),
         )
+        arguments: tuple[Args, Kwargs] | None = None
+        with contextlib.suppress(Exception):  # Whoever fetches it says what is wrong with it.
+            body = self._body_of(message)
+            arguments = arguments_in(body)
+            envelope.read_canvas(task, body)
+            task.flow = options.flow_of(*arguments, is_forgiving=True)
         # The task cannot be refused now, so a tenant or cost that raises keeps its default.
         with contextlib.suppress(Exception):
-            self._describe(task, message, options, has_parent=bool(fields.get("parent_id")))
+            has_parent = bool(fields.get("parent_id"))
+            self._describe(task, message, options, arguments or ((), {}), has_parent=has_parent)
         envelope.read_times(task, fields, self._broker.now())
-        with contextlib.suppress(Exception):  # Whoever fetches it says what is wrong with it.
-            envelope.read_canvas(task, self._body_of(message))
         envelope.pack(message, task)
         return task
 
     def _describe(
-        self, task: NewTask, message: Message, options: TaskOptions, *, has_parent: bool
+        self,
+        task: NewTask,
+        message: Message,
+        options: TaskOptions,
+        arguments: tuple[Args, Kwargs],
+        *,
+        has_parent: bool,
     ) -> None:
         properties = message["properties"]
         # Stock Celery passes keywords that it does not know, such as `tenant`, on as properties.
@@ -99,10 +111,7 @@ class Adoption:
         else:
             task.inherited_ms = int(given.get("deadline", 0))
             task.is_pinned = bool(given.get("pinned"))
-        args, kwargs = (), {}
-        if (options.tenant_from and not tenant) or (callable(options.cost) and cost is None):
-            body = self._body_of(message)
-            args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
+        args, kwargs = arguments
         if not tenant:
             # In a chain the first argument is the last task's result. A stock message does not
             # say whether it is in a chain, so any task with a parent is read as if it may be.

@@ -11,6 +11,9 @@ from celery.utils.time import maybe_iso8601
 from kombu.message import Message
 from kombu.serialization import prepare_accept_content
 
+from fairqueue._broker.tasks import StoredTask, flow_text
+from fairqueue._celery.arguments import arguments_in
+from fairqueue._celery.flow import completed
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker.lease import Lease
 from fairqueue._transport import envelope
@@ -90,12 +93,9 @@ class Delivery:
                 consumer.on_unknown_task(None, message, NotRegistered(stored.name))
                 return
             task = self._tasks[stored.name]
-            # A producer that lacks the task's code, or has older code, may leave resources out.
-            if resources := self._catalogue.resources(task):
-                has, needs = set(stored.resources.split("+")), set(resources.split("+"))
-                if not has >= needs:
-                    lease.end("resources_changed", "+".join(sorted((has | needs) - {""})))
-                    return
+            if needs := self._missing_needs(task, stored, message.payload):
+                lease.end("resources_changed", needs)
+                return
             lease.acks_late = task.acks_late
             is_custom = task.Strategy != _DEFAULT_STRATEGY
             if is_custom:
@@ -112,6 +112,18 @@ class Delivery:
             # The cause may pass, so it is tried again, up to `max_deliveries` times.
             if not lease.started_at:
                 lease.end("lost")
+
+    def _missing_needs(self, task: Any, stored: StoredTask, body: Any) -> str:
+        """A producer that lacks the task's code, or has older code, leaves out resources and keys.
+
+        Returns all of them if it did, as the broker takes them.
+        """
+        options, flow = self._catalogue.options(task), stored.flow or {}
+        has, needs = set(stored.resources.split("+")), self._catalogue.resources(task).split("+")
+        if (needs == [""] or has.issuperset(needs)) and options.flow.is_all_in(flow):
+            return ""
+        computed = options.flow_of(*arguments_in(body), is_forgiving=True)
+        return f"{'+'.join(sorted(has.union(needs) - {''}))} {flow_text(completed(flow, computed))}"
 
     def _set_aside(self, lease: Lease, error: Exception) -> None:
         logger.error(

@@ -105,7 +105,8 @@ class HeldLeases:
             self._by_id.pop(ending.lease_id, None)
         if fetched.reporting:
             self._on_reports(fetched.reporting)
-        leases = [Lease(*pair, self._on_end) for pair in zip(ids, fetched.tasks, strict=False)]
+        pairs, policy = zip(ids, fetched.tasks, strict=False), self._broker.policy()
+        leases = [Lease(*pair, policy, self._on_end) for pair in pairs]
         for lease in leases:
             self._by_id[lease.id] = lease
             self._busy.add(lease)

@@ -11,12 +11,15 @@ from billiard.einfo import ExceptionWithTraceback
 from celery import exceptions
 
 from fairqueue._broker.leasing import Ending, Outcome
-from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import StoredTask
-from fairqueue._limits.slots import outcome_of, pause_of
+from fairqueue._errors import Pushback
+from fairqueue._limits.outcomes import detail_of, outcome_of
+from fairqueue._policy.model import Policy
 
 _TAG_PREFIX = "fq:"
 _OUTCOMES: tuple[tuple[type[BaseException], Outcome], ...] = (
+    (Pushback, "pushback"),
+    (exceptions.Ignore, "ignored"),
     (exceptions.Retry, "retried"),
     (exceptions.Terminated, "revoked"),
     (exceptions.TimeLimitExceeded, "timed_out"),
@@ -28,6 +31,17 @@ _OUTCOMES: tuple[tuple[type[BaseException], Outcome], ...] = (
 def error_in(info: Any) -> BaseException | None:
     error = getattr(info, "exception", None)
     return error.exc if isinstance(error, ExceptionWithTraceback) else error
+
+
+def delivery_tag_of(lease_id: str) -> str:
+    return _TAG_PREFIX + lease_id
+
+
+def ending_of(error: BaseException, stored: StoredTask, policy: Policy) -> tuple[Outcome, str]:
+    """The outcome and the detail for a task that raised, and that Celery has not requeued."""
+    outcome = next((name for kind, name in _OUTCOMES if isinstance(error, kind)), None)
+    resources = [copy.resource for copy in stored.copies]
+    return outcome or outcome_of(error), detail_of(error, resources, policy)
 
 
 def lease_id_in(delivery_tag: str) -> str | None:
@@ -50,8 +64,10 @@ class Lease:
     # kombu's `Message` reads this from its channel.
     no_ack_consumers = None
 
-    def __init__(self, lease_id: str, stored: StoredTask, on_end: Callable[[Lease], None]) -> None:
-        self.id, self.stored = lease_id, stored
+    def __init__(
+        self, lease_id: str, stored: StoredTask, policy: Policy, on_end: Callable[[Lease], None]
+    ) -> None:
+        self.id, self.stored, self._policy = lease_id, stored, policy
         self.metadata: dict[str, Any] = {}
         # The message's `eta` or `expires`, if Celery's consumer was not shown them.
         self.hidden_times: dict[str, Any] = {}
@@ -75,7 +91,7 @@ class Lease:
 
     @property
     def delivery_tag(self) -> str:
-        return _TAG_PREFIX + self.id
+        return delivery_tag_of(self.id)
 
     def running_us(self) -> int:
         until = self.ended_at or time.monotonic()
@@ -115,9 +131,5 @@ class Lease:
             self.end("interrupted" if self.is_cancelled else "lost")
         elif error is None:
             self.end("succeeded")
-        elif (outcome := outcome_of(error)) == "pushback":
-            self.end(outcome, ms(pause_of(error)))
-        elif isinstance(error, exceptions.Ignore):
-            self.end("ignored")
         else:
-            self.end(next((name for kind, name in _OUTCOMES if isinstance(error, kind)), outcome))
+            self.end(*ending_of(error, self.stored, self._policy))

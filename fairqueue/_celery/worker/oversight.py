@@ -46,8 +46,8 @@ class Oversight:
         now = time.monotonic()
         if self._holders and now - self._governed_at >= GOVERN_EVERY_S:
             self._governed_at = now
-            for name in self._broker.policy().resources:
-                govern(self._broker, name)
+            for copy in {copy for one in list(self._holders) for copy in one.stored.copies}:
+                govern(self._broker, copy)
             # An ended task stays for one more period, so that its latency sample is acted on.
             ended_by = now - GOVERN_EVERY_S
             self._holders -= {one for one in list(self._holders) if 0 < one.ended_at < ended_by}

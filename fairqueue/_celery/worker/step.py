@@ -34,6 +34,7 @@ from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._hooks import check
 from fairqueue._hooks.worker import wrap_revoke_commands
+from fairqueue._limits.outcomes import warn_of_unknown_errors
 from fairqueue._transport.connections import Connections
 
 logger = logging.getLogger("fairqueue")
@@ -103,6 +104,7 @@ class _Worker:
                 Mover(self._broker).begin(
                     [queue.name for queue in self._consumer.task_consumer.queues]
                 )
+            warn_of_unknown_errors(self._broker.policy())
             self._warn_of_eviction()
             self._warn_of_expiring_queues()
             for loop in self._loops.values():

@@ -26,6 +26,10 @@ function keys.open(meta)
       busy = own .. 'busy',
       reporting = own .. 'reporting',
       lease_times = own .. 'lease-times',
+      strands = own .. 'strands',
+      locks = own .. 'locks',
+      resource_timers = own .. 'resource-timers',
+      resource_overrides = own .. 'resource-overrides',
       groups = own .. 'groups',
       subscriptions = own .. 'subscriptions',
       watchers = own .. 'watchers',
@@ -58,7 +62,11 @@ function keys.subscription(ctx, id, part)
   return ctx.keys.own .. 'sub:' .. id .. ':' .. part
 end
 
--- `part` is nil, 'holders', 'started', 'waiting', 'alive', 'samples' or 'controller'.
+function keys.strand(ctx, id)
+  return ctx.keys.own .. 'strand:' .. id
+end
+
+-- `name` is a copy's. `part` is nil for its state, or one of the sets and lists that `resources/` describes.
 function keys.resource(ctx, name, part)
   return ctx.keys.own .. 'r:' .. name .. (part and ':' .. part or '')
 end
@@ -79,10 +87,6 @@ end
 
 function keys.ready(queue_key, line)
   return queue_key .. ':ready:' .. line
-end
-
-function keys.resource_use(queue_key, line)
-  return queue_key .. ':resource-use:' .. line
 end
 
 function keys.lane(queue_key, tenant, lane)

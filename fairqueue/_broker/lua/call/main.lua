@@ -32,7 +32,8 @@ function main.run(find_script, meta_key, args)
     local time = call('TIME')
     now_us = time[1] * 1000000 + time[2]
   end
-  local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions', '2:revokes')
+  local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions', '2:revokes',
+    '2:resource_timer', '2:resource_overrides')
   if meta[1] and meta[1] ~= '1' and tonumber(meta[1]) > LAYOUT then
     return redis.error_reply('FQ_LAYOUT ' .. meta[1])
   end
@@ -46,12 +47,12 @@ function main.run(find_script, meta_key, args)
     trace_channel = meta[3],
     has_subscriptions = meta[4],
     has_revokes = meta[5],
+    resource_timer = meta[6] and tonumber(meta[6]) or 0,
+    has_resource_overrides = meta[7],
     rules = false,
-    -- The records that this call has read, by name. `life/commit.lua` writes them back.
+    -- The records that this call has read, by name. `life/commit.lua` writes them back. It gets `resources`,
+    -- `strands`, `locks`, `runs` and `groups` in the same way when it first reads one of those.
     queues = {},
-    resources = false,
-    runs = false,
-    groups = false,
   }
   if digest ~= '' then
     ctx.rules = rules.open(ctx, digest, not meta[1])

@@ -95,7 +95,8 @@ local function plan_for(ctx, own, override)
   return name and rules.field(ctx, 'p:' .. name)
 end
 
-local function merge(...)
+-- A new table, in which each layer's keys replace those of the layers before it.
+function rules.merge(...)
   local settings = {}
   for i = 1, select('#', ...) do
     for key, value in pairs(select(i, ...) or {}) do
@@ -111,10 +112,10 @@ function rules.of_tenant(ctx, tenant)
   local own = (top.has_tenants or tenant == 'default') and rules.field(ctx, 't:' .. tenant)
   local override = ctx.has_overrides and rules.override_of(ctx, tenant)
   if not (own or override) then
-    top.usual = top.usual or merge(top.defaults, plan_for(ctx))
+    top.usual = top.usual or rules.merge(top.defaults, plan_for(ctx))
     return top.usual
   end
-  return merge(top.defaults, plan_for(ctx, own, override), own, override)
+  return rules.merge(top.defaults, plan_for(ctx, own, override), own, override)
 end
 
 return rules

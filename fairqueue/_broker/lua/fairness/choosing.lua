@@ -7,39 +7,15 @@
 local keys = require('call.keys')
 local util = require('call.util')
 local tenants = require('records.tenant')
-local offers = require('resources.offers')
-local resources = require('resources.resource')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
 
 local call = redis.call
 
 local ROUNDING = 1 - 1e-9
-local ONLY_THE_MAIN_LINE = { [''] = true }
+local NO_LINES = {}
 
 local choosing = {}
-
--- Gives up the queue's place at the resources of a line.
-function choosing.leave_resources(ctx, q, line)
-  for _, r in ipairs(resources.of_line(ctx, line)) do
-    offers.leave_line(r, q.name)
-  end
-end
-
-local function is_open(ctx, q, line, worker)
-  if worker.suspects > 0 and string.sub(line, 1, 1) == '!' then
-    q.has_work_for_others = true
-    return false
-  end
-  for _, r in ipairs(resources.of_line(ctx, line)) do
-    local may_enter, again = offers.may_enter(ctx, r, q.name)
-    if not may_enter then
-      q.retry_at = util.earlier(q.retry_at, again)
-      return false
-    end
-  end
-  return true
-end
 
 local function head_of(ctx, q, line)
   local key = keys.ready(q.key, line)
@@ -58,24 +34,12 @@ local function head_of(ctx, q, line)
   end
 end
 
--- A scarce line is open only to the tenant that has had least of it, which then competes for the
--- worker's slot like any other.
 local function survey_line(ctx, q, line, totals, survey)
-  local holder = resources.is_line_scarce(ctx, line) and clock.advance_line(ctx, q, line)
-  local counted, t = holder or totals, holder or head_of(ctx, q, line)
-  survey.weight, survey.running = survey.weight + counted.weight, survey.running + counted.running
-  survey.open[line] = holder and holder.id or true
-  if not t or t.is_at_share then
-    return
-  end
-  local rank = clock.rank(t, t) + (holder and math.max(0, q.clock - t.used) or 0)
-  if not holder then
+  local t = head_of(ctx, q, line)
+  survey.weight, survey.running = survey.weight + totals.weight, survey.running + totals.running
+  if t then
     survey.least_used = math.min(survey.least_used or math.huge, t.used)
-  end
-  if not survey.best or rank <= survey.rank or t == survey.best then
-    survey.best, survey.rank = t, math.min(rank, survey.rank)
-    -- While others wait behind it for the resource, it must not use the slot for other work.
-    survey.only = holder and totals.count > 1 and line or nil
+    survey.best = survey.best and clock.rank(survey.best) < clock.rank(t) and survey.best or t
   end
 end
 
@@ -85,20 +49,12 @@ local function survey_lines(ctx, q, worker, main_head)
   local best = main_head or main.count > 0 and head_of(ctx, q, '') or nil
   local survey = {
     best = best, least_used = best and best.used, weight = main.weight, running = main.running,
-    open = ONLY_THE_MAIN_LINE,
   }
-  if q.extra.lines then
-    survey.open, survey.rank = { [''] = true }, best and clock.rank(best, best) or math.huge
-    for line, totals in pairs(q.extra.lines) do
-      if totals.count > 0 then
-        totals.is_in_line = true
-        if is_open(ctx, q, line, worker) then
-          survey_line(ctx, q, line, totals, survey)
-        end
-      elseif totals.is_in_line then
-        totals.is_in_line = nil
-        choosing.leave_resources(ctx, q, line)
-      end
+  for line, totals in pairs(q.extra.lines or NO_LINES) do
+    if worker.suspects > 0 and string.sub(line, 1, 1) == '!' then
+      q.has_work_for_others = true
+    else
+      survey_line(ctx, q, line, totals, survey)
     end
   end
   return survey
@@ -136,14 +92,13 @@ local function bring_back(ctx, q, share, has_choice)
   end
 end
 
--- Returns the tenant, the lines that it may use, and all open lines; or nothing.
--- Each of those maps a line to true, or to the one tenant that may use it.
+-- Gives nothing if no tenant can start a task on this worker.
 function choosing.next_tenant(ctx, q, worker)
   -- With one line and nobody set aside, a head that runs nothing is below any share.
   local head = not q.extra.lines and q.at_share == 0 and q.main_line.count > 0 and head_of(ctx, q, '')
   if head and head.running == 0 then
     clock.move_to(q, head.used)
-    return tenants.touch(head), ONLY_THE_MAIN_LINE, ONLY_THE_MAIN_LINE
+    return tenants.touch(head)
   end
   while ctx.budget > 0 do
     local survey = survey_lines(ctx, q, worker, head)
@@ -155,10 +110,8 @@ function choosing.next_tenant(ctx, q, worker)
         return nil
       elseif t.running / t.weight < share * ROUNDING or t.may_pass_share or q.rules.by_cost then
         t.may_pass_share = false
-        if survey.least_used then
-          clock.move_to(q, survey.least_used)
-        end
-        return tenants.touch(t), survey.only and { [survey.only] = true } or survey.open, survey.open
+        clock.move_to(q, survey.least_used)
+        return tenants.touch(t)
       end
       set_at_share(ctx, t, true)
     end

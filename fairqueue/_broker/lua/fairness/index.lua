@@ -3,7 +3,8 @@
 -- Every index is a function of a tenant's record: code changes the record, and `place` writes the
 -- difference. So nothing that cannot start is ever in a set that a fetch reads.
 --
--- A line is the tenants that can start a task with the same needs. The main line, '', needs nothing.
+-- A line is the tenants that can start a task. Those whose task is a suspect have one of their own, '!',
+-- since not every worker may take that. The main line is ''.
 local keys = require('call.keys')
 local util = require('call.util')
 local tenants = require('records.tenant')
@@ -14,6 +15,7 @@ local call, format, floor, max = redis.call, string.format, math.floor, math.max
 local earlier, UNLISTED = util.earlier, tenants.UNLISTED
 
 local MANY_TENANTS = 16
+local ONLY_SUSPECTS = { ['!'] = true }
 
 local index = {}
 
@@ -51,46 +53,35 @@ end
 local function lift(ctx, t)
   refresh_clock(ctx, t.q)
   local inherited = t.is_active and 0 or newcomers.admit(t)
-  clock.lift(t, t.q)
+  clock.lift(t)
   t.used, t.is_active, t.q.wakes = t.used + inherited, true, true
 end
 
-local function join_lines(ctx, t, lines)
-  local q = t.q
-  q.extra.lines, t.extra.lines = q.extra.lines or {}, t.extra.lines or {}
-  for line in pairs(lines) do
-    local totals = q.extra.lines[line] or { count = 0, weight = 0, running = 0, clock = 0, lifted = 0 }
-    local account = t.extra.lines[line] or { used = 0, running = 0 }
-    q.extra.lines[line], t.extra.lines[line] = totals, account
-    if not account.is_member then
-      if not (t.is_in_main_line or t.listed_weight > 0) then
-        lift(ctx, t)
-      end
-      if totals.count > 0 then
-        clock.advance_line(ctx, q, line)
-      end
-      clock.lift(account, totals)
-      q.wakes = true
-    end
+local function place_in_line(t, line, is_member, rank)
+  local q, listed = t.q, t.extra.lines[line]
+  local totals = q.extra.lines[line] or { count = 0, weight = 0, running = 0 }
+  recount(totals, t, listed and listed.is_member, is_member)
+  if (is_member and rank or UNLISTED) ~= (listed and listed.rank or UNLISTED) then
+    list(keys.ready(q.key, line), t, is_member and rank or UNLISTED, UNLISTED)
   end
+  q.wakes = q.wakes or is_member and not listed
+  q.extra.lines[line] = totals.count > 0 and totals or nil
+  t.extra.lines[line] = is_member and { is_member = true, rank = rank } or nil
 end
 
 -- `lines` is the set of those that it can start a task in, and `rank` its score there.
 local function place_in_lines(t, lines, rank)
-  local q = t.q
-  for line, account in pairs(t.extra.lines) do
-    local is_member = lines and lines[line]
-    recount(q.extra.lines[line], t, account.is_member, is_member)
-    local new_rank = is_member and rank or UNLISTED
-    local use_rank = is_member and floor(clock.rank(t, account)) or UNLISTED
-    if new_rank ~= (account.rank or UNLISTED) then
-      list(keys.ready(q.key, line), t, new_rank, UNLISTED)
+  local extra, of_queue = t.extra, t.q.extra
+  extra.lines, of_queue.lines = extra.lines or {}, of_queue.lines or {}
+  for line in pairs(extra.lines) do
+    if not (lines and lines[line]) then
+      place_in_line(t, line, false)
     end
-    if use_rank ~= (account.use_rank or UNLISTED) then
-      list(keys.resource_use(q.key, line), t, use_rank, UNLISTED)
-    end
-    account.is_member, account.rank, account.use_rank = is_member or nil, new_rank, use_rank
   end
+  for line in pairs(lines or {}) do
+    place_in_line(t, line, true, rank)
+  end
+  extra.lines, of_queue.lines = lines and extra.lines, next(of_queue.lines) and of_queue.lines or nil
 end
 
 local function recount_bystanders(t, weight)
@@ -102,20 +93,17 @@ end
 
 local function place_as_runnable(ctx, t, is_in_main_line, lines)
   local q, is_runnable = t.q, is_in_main_line or lines ~= nil
-  if is_in_main_line and not t.is_in_main_line then
+  if is_in_main_line and not t.is_in_main_line or lines and t.listed_weight == 0 then
     lift(ctx, t)
   end
-  if lines then
-    join_lines(ctx, t, lines)
-  end
   t.is_at_share = t.is_at_share and is_runnable
-  local rank = t.is_at_share and UNLISTED or floor(clock.rank(t, t))
+  local rank = t.is_at_share and UNLISTED or floor(clock.rank(t))
   local main_rank = is_in_main_line and rank or UNLISTED
   if main_rank ~= t.listed_rank then
     list(keys.ready(q.key, ''), t, main_rank, UNLISTED)
   end
   recount(q.main_line, t, t.is_in_main_line, is_in_main_line)
-  if t.extra.lines then
+  if lines or t.extra.lines then
     place_in_lines(t, lines, rank)
   end
   local share = t.is_at_share and t.running / t.weight or 0
@@ -182,12 +170,12 @@ end
 local function place_if_steady(t)
   local name, lane = next(t.lanes)
   if not (name and t.is_in_main_line and t.weight == t.listed_weight and t.listed_share == 0)
-    or t.is_at_share or t.is_paused or t.is_capped or t.held_until > 0
-    or next(t.lanes, name) or next(t.extra) or #name > 1 then
+    or t.listed_held > 0 or t.is_at_share or t.is_paused or t.is_capped or t.held_until > 0
+    or next(t.lanes, name) or next(t.extra) or #name > 1 and name ~= '0*' then
     return false
   end
   local q, running, oldest = t.q, t.running, lane.due
-  local rank = running == 0 and t.used or clock.rank(t, t)
+  local rank = running == 0 and t.used or clock.rank(t)
   rank = rank - rank % 1
   if rank ~= t.listed_rank then
     call('ZADD', keys.ready(q.key, ''), format('%d', rank), t.id)
@@ -208,17 +196,17 @@ function index.place(ctx, t)
     return
   end
   local q, can_start = t.q, tenants.can_start(t)
-  local oldest, expiry, is_in_main_line, lines = 0, 0, false, nil
+  local oldest, expiry, held, is_in_main_line, lines = 0, 0, 0, false, nil
   for name, lane in pairs(t.lanes) do
-    if can_start and #name == 1 then
-      is_in_main_line = true
-    elseif can_start then
-      lines = lines or {}
-      lines[string.sub(name, 2)] = true
-    end
-    oldest = oldest > 0 and oldest < lane.due and oldest or math.max(1, lane.due)
-    if lane.deadline > 0 then
-      expiry = earlier(expiry, lane.deadline)
+    local line = can_start and tenants.line_of(name)
+    is_in_main_line = is_in_main_line or line == ''
+    lines = line == '!' and ONLY_SUSPECTS or lines
+    expiry = earlier(expiry, lane.deadline)
+    if tenants.is_held_lane(name) then
+      -- Held work has no age, but it can pass `max_wait`.
+      held, expiry = held + lane.size, earlier(expiry, q.rules.max_wait and lane.due + q.rules.max_wait)
+    else
+      oldest = earlier(oldest, max(1, lane.due))
     end
   end
   if t.queued == 0 then
@@ -231,7 +219,8 @@ function index.place(ctx, t)
   if t.queued == 0 or t.listed_debt > 0 then
     place_as_debtor(ctx, t, idle)
   end
-  local held, is_waiting = (t.is_paused or t.held_until > 0) and t.queued or 0, t.queued > 0
+  local is_waiting = t.queued > 0
+  held = (t.is_paused or t.held_until > 0) and t.queued or held
   if held ~= t.listed_held then
     q.held, t.listed_held = max(0, q.held + held - t.listed_held), held
   end

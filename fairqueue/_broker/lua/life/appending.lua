@@ -29,8 +29,8 @@ end
 
 -- `skew` is Redis's clock less the producer's. Returns true if it has accepted the task.
 function appending.try(ctx, sender, number, skew, request, overflow)
-  local eta, deadline, inherited, id, lane, cost, queue, tenant, item, tail = tasks.read_request(request)
-  if eta > 0 or inherited > 0 or item ~= '' or deadline > 0 and deadline + skew < ctx.now
+  local eta, deadline, inherited, id, lane, cost, queue, tenant, tail = tasks.read_plain_request(request)
+  if not id or eta > 0 or inherited > 0 or deadline > 0 and deadline + skew < ctx.now
     or ctx.has_revokes and call('ZSCORE', ctx.keys.revoked, id) then
     return false
   end

@@ -4,9 +4,9 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local wake = require('records.wake')
-local offers = require('resources.offers')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
+local route = require('flow.route')
 local groups = require('life.groups')
 
 local call = redis.call
@@ -48,7 +48,7 @@ local function save_queue(ctx, q)
   q.stored, shelf[queues.FIELD] = packed, q
   if q.counts then
     for counter, by in pairs(q.counts) do
-      if by > 0 then
+      if by ~= 0 then
         call('HINCRBY', keys.of_queue(q.key, 'counts'), counter, util.int(by))
       end
     end
@@ -61,15 +61,13 @@ end
 -- Returns true if a group that the call has touched has more to do now.
 function commit.save_all(ctx)
   local is_unfinished = (ctx.groups or ctx.runs) and groups.step_all(ctx)
+  route.save_all(ctx)
   for _, q in pairs(ctx.queues) do
     index.place_changed(ctx, q)
     if clock.rebase_if_due(q) then
       index.place_changed(ctx, q)
     end
     save_queue(ctx, q)
-  end
-  if ctx.resources then
-    offers.save_resources(ctx)
   end
   return is_unfinished
 end

@@ -33,17 +33,25 @@ function dropping.is_overdue(ctx, q, of)
   return of.deadline > 0 and ctx.now > of.deadline or max_wait and ctx.now - of.due > max_wait
 end
 
-function dropping.drop_expired_heads(ctx, t)
+local function first_overdue_lane(ctx, t)
   for name, lane in pairs(t.lanes) do
-    while ctx.budget > 0 and t.lanes[name] and dropping.is_overdue(ctx, t.q, lane) do
-      local task = lanes.pop(ctx, t, name, 'LPOP')
-      if task and dropping.is_overdue(ctx, t.q, task) then
-        dropping.drop(ctx, t, task, 'expired')
-      elseif task then
-        lanes.push(t, task, 'LPUSH') -- Redis has evicted a key, and the lane's head was not known.
-        return
-      end
+    if dropping.is_overdue(ctx, t.q, lane) then
+      return name
     end
+  end
+end
+
+function dropping.drop_expired_heads(ctx, t)
+  local name = first_overdue_lane(ctx, t)
+  while name and ctx.budget > 0 do
+    local task = lanes.pop(ctx, t, name, 'LPOP')
+    if task and dropping.is_overdue(ctx, t.q, task) then
+      dropping.drop(ctx, t, task, 'expired')
+    elseif task then
+      lanes.put_back(ctx, t, task, 'LPUSH') -- Redis has evicted a key, and the lane's head was not known.
+      return
+    end
+    name = first_overdue_lane(ctx, t)
   end
 end
 

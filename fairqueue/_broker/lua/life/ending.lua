@@ -3,11 +3,13 @@ local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
 local workers = require('records.worker')
-local releases = require('resources.releases')
 local resources = require('resources.resource')
 local clock = require('fairness.clock')
 local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
+local locks = require('flow.locks')
+local route = require('flow.route')
+local uses = require('flow.uses')
 local dead_list = require('life.dead_list')
 local dropping = require('life.dropping')
 local lanes = require('life.lanes')
@@ -25,6 +27,9 @@ local RETURNS = {
   interrupted = true,
 }
 
+-- A pushback of no time at all still has to grow.
+local LEAST_PAUSE_MS = 50
+
 local ending = {}
 
 local function bill_until(t, lease, took_us)
@@ -32,7 +37,7 @@ local function bill_until(t, lease, took_us)
   if owed_us > 0 then
     lease.billed_us, t.q.busy_us = took_us, t.q.busy_us + owed_us
     if not t.q.rules.by_cost then
-      clock.bill(t, sub(lease.lane, 2), owed_us)
+      clock.bill(t, owed_us)
     end
   end
 end
@@ -42,8 +47,8 @@ function ending.renew(ctx, worker, lease, took_us)
   bill_until(t, lease, took_us)
   t.estimate_us = max(clock.estimate_us(t), took_us)
   t.leased_until = max(t.leased_until, ctx.now + ctx.rules.lease)
-  for _, r in ipairs(resources.of_line(ctx, sub(lease.lane, 2))) do
-    resources.hold(ctx, r, workers.holder_name(worker, lease), ctx.rules.lease)
+  if #lease.lane > 1 then
+    uses.renew(ctx, lease, workers.holder_name(worker, lease), took_us)
   end
   workers.put_lease(worker, lease)
 end
@@ -56,18 +61,52 @@ function ending.mark_if_suspect(ctx, task)
   end
 end
 
-local function put_back(ctx, t, task, outcome, detail)
+-- The first time, a task with a resource waits for the resource's own pause. It waits twice as long each
+-- time after that, so one that is always pushed back seldom pauses the others.
+local function push_back(ctx, t, task, pause, cap)
+  task.flow = task.flow or {}
+  local before = task.flow.pushbacks or 0
+  task.flow.pushbacks = before + 1
+  tasks.repack_tail(task)
+  if cap and before == 0 then
+    return lanes.put_back(ctx, t, task)
+  end
+  local wait = cap and max(pause, LEAST_PAUSE_MS) * 2 ^ min(before, 40) or pause
+  local at, max_wait = ctx.now + min(wait, cap or resources.MOST_PUSHBACK_MS), t.q.rules.max_wait
+  if task.deadline > 0 and at > task.deadline or max_wait and at - task.due > max_wait then
+    dropping.drop(ctx, t, task, 'expired')
+  else
+    waiting.schedule(ctx, t, task, at)
+  end
+end
+
+-- For a task whose producer did not know all of its resources and keys.
+local function change_needs(ctx, t, task, detail)
+  local names, text = string.match(detail, '^(%S*) ?(.*)$')
+  local flow = text ~= '' and cjson.decode(text) or task.flow
+  if task.flow and flow.order ~= task.flow.order then
+    route.free_keys(ctx, locks.ids_of(task), task.ref)
+  end
+  task.lane, task.flow, task.is_deferred = string.match(task.lane, '^.!?') .. names, flow, false
+  tasks.repack_tail(task)
+  lanes.put_back(ctx, t, task)
+end
+
+local function put_back(ctx, t, task, outcome, detail, pushback_cap)
   task.is_redelivered = task.is_redelivered or outcome == 'lost' or outcome == 'requeued'
     or outcome == 'interrupted'
-  if outcome == 'requeued' or outcome == 'pushback' and not string.find(task.lane, '[^!]', 2) then
+  if task.flow then
+    route.note_return(ctx, task)
+  end
+  if outcome == 'pushback' then
+    push_back(ctx, t, task, tonumber(string.match(detail, '^%d+')) or 0, pushback_cap)
+  elseif outcome == 'requeued' then
     task.due = ctx.now + (tonumber(detail) or 0)
     waiting.store(ctx, t, task)
   elseif outcome == 'resources_changed' then
-    task.lane, task.is_deferred = string.match(task.lane, '^.!?') .. detail, false
-    waiting.store(ctx, t, task)
+    change_needs(ctx, t, task, detail)
   else
-    tasks.save(ctx, task, tasks.QUEUED)
-    lanes.push_in_order(t, task)
+    lanes.put_back(ctx, t, task)
   end
 end
 
@@ -78,8 +117,8 @@ local function release_item(ctx, item, outcome)
 end
 
 -- For a task that has left its lease with no result: it goes back, or ends with a report.
--- `name` is the lease's.
-function ending.take_back(ctx, t, task, outcome, detail, name)
+-- `name` is the lease's, and `pushback_cap` is nil if it had no resource.
+function ending.take_back(ctx, t, task, outcome, detail, name, pushback_cap)
   if outcome == 'lost' then
     task.tries = task.tries + 1
   end
@@ -98,27 +137,14 @@ function ending.take_back(ctx, t, task, outcome, detail, name)
       queues.count(t.q, 'redelivered')
       ending.mark_if_suspect(ctx, task)
     end
-    put_back(ctx, t, task, outcome, detail)
+    put_back(ctx, t, task, outcome, detail, pushback_cap)
     return
   end
   release_item(ctx, task.item, outcome)
 end
 
-local function give_back_resources(ctx, t, worker, lease, ended)
-  local line = sub(lease.lane, 2)
-  local account = t.extra.lines and t.extra.lines[line]
-  if account then
-    account.running = max(0, account.running - 1)
-  end
-  if sub(line, 1, 1) == '!' then
-    worker.suspects, t.q.wakes = max(0, worker.suspects - 1), true
-  end
-  for _, r in ipairs(resources.of_line(ctx, line)) do
-    releases.release(ctx, r, workers.holder_name(worker, lease), ended)
-  end
-end
-
--- `detail` is the pause of a pushback or a requeue, or the new resources.
+-- `detail` is the pause of a requeue; the new resources, a space and the new `flow`; or else as
+-- `resources/holding.lua` reads it.
 -- A lease that has 'lapsed' is 'lost' if its task may run again.
 function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
   local t = tenants.owner_of(ctx, lease)
@@ -138,17 +164,18 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
       trace.record(ctx, task, took_us)
     end
   end
+  local pushback_cap
   if #lease.lane > 1 then
-    give_back_resources(ctx, t, worker, lease, {
-      outcome = outcome, started = lease.started, took_us = took_us, in_flight = lease.in_flight,
-      pause = tonumber(detail),
-    })
+    if sub(lease.lane, 2, 2) == '!' then
+      worker.suspects, q.wakes = max(0, worker.suspects - 1), true
+    end
+    pushback_cap = uses.finish(ctx, lease, workers.holder_name(worker, lease), outcome, took_us, detail)
   end
   outcome = outcome == 'lapsed' and lease.may_repeat and 'lost' or outcome
   if RETURNS[outcome] or outcome == 'lapsed' or outcome == 'undecodable' then
     local task = tasks.load(ctx, lease.ref)
     if task and task.state == tasks.RUNNING then
-      return ending.take_back(ctx, t, task, outcome, detail, workers.holder_name(worker, lease))
+      return ending.take_back(ctx, t, task, outcome, detail, workers.holder_name(worker, lease), pushback_cap)
     end
     queues.count(q, 'evicted')
   else
@@ -158,6 +185,9 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
     else
       queues.count(q, outcome == 'revoked' and outcome or 'finished:' .. outcome)
     end
+  end
+  if lease.flow and lease.flow.locks then
+    route.free_keys(ctx, lease.flow.locks, lease.ref)
   end
   release_item(ctx, lease.item, outcome)
 end

@@ -1,4 +1,5 @@
 -- A tenant's queued tasks: one list for each lane, whose head the tenant's record remembers.
+-- Tasks that have keys or resources are in lanes of strands instead, which `flow/` looks after.
 --
 -- A task that is revoked far from both ends of its list would be slow to find. It stays there as a gap,
 -- which is skipped when it reaches an end.
@@ -7,8 +8,11 @@ local packing = require('call.packing')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local route = require('flow.route')
+local strands = require('flow.strands')
 
 local call, unpack, adjust = redis.call, packing.unpack, tenants.adjust
+local is_of_strands = tenants.is_lane_of_strands
 
 -- An element of a list: due, seq, deadline, ref.
 local ELEMENT = '<ddds'
@@ -26,7 +30,7 @@ local function task_at(ctx, t, name, element)
   local _, seq, _, ref = unpack(ELEMENT, element)
   local task = tasks.load(ctx, ref)
   local is_here = task and task.state == tasks.QUEUED and task.seq == seq and task.lane == name
-    and task.tenant == t.id and task.queue == t.q.name
+    and not task.stage and task.tenant == t.id and task.queue == t.q.name
   return is_here and task or nil
 end
 
@@ -54,6 +58,9 @@ local function forget_gap(t, lane)
 end
 
 function lanes.reread_head(ctx, t, name)
+  if is_of_strands(name) then
+    return strands.reread_head(t, name)
+  end
   local lane, key = t.lanes[name], keys.lane(t.q.key, t.id, name)
   while lane.size > 0 do
     local element = call('LINDEX', key, '0')
@@ -104,7 +111,7 @@ function lanes.came_before(a, b)
 end
 
 -- Returns a task to the front of its lane, behind those that came before it and are back already.
-function lanes.push_in_order(t, task)
+local function push_in_order(t, task)
   local lane, low, behind = t.lanes[task.lane], 0, nil
   local high = lane and lanes.came_before(lane, task) and math.min(lane.size + lane.gaps, NEAR) or 0
   while low < high do
@@ -122,6 +129,17 @@ function lanes.push_in_order(t, task)
   lanes.push(t, task, behind and 'LINSERT' or 'LPUSH', behind)
 end
 
+-- Returns a task that has been popped or has run. `command` is for `push`, or nil for its place in order.
+function lanes.put_back(ctx, t, task, command)
+  if route.is_needed(task) then
+    return route.enter(ctx, t, task)
+  elseif command then
+    return lanes.push(t, task, command)
+  end
+  tasks.save(ctx, task, tasks.QUEUED)
+  push_in_order(t, task)
+end
+
 local function count_out(t, lane, task)
   local q, size = t.q, task.size
   lane.size = lane.size - 1
@@ -136,6 +154,10 @@ end
 
 -- Takes a task off a lane with 'LPOP' or 'RPOP'. Gives nothing if it met a gap.
 function lanes.pop(ctx, t, name, command)
+  if #name > 1 and is_of_strands(name) then
+    local s = strands.first_in(ctx, t, name)
+    return s and route.take(ctx, s, command == 'RPOP')
+  end
   local lane, element = t.lanes[name], call(command, keys.lane(t.q.key, t.id, name))
   local task = element and task_at(ctx, t, name, element)
   if task then
@@ -147,7 +169,7 @@ function lanes.pop(ctx, t, name, command)
   return task or nil
 end
 
--- Takes any queued task out of its lane. The caller must end it, and then call `reread_head`.
+-- Takes a queued task out of its plain lane. The caller must end it, and then call `reread_head`.
 function lanes.remove(t, task)
   local lane, key, element = t.lanes[task.lane], keys.lane(t.q.key, t.id, task.lane), element_of(task)
   if not lane then
@@ -166,6 +188,9 @@ end
 
 -- The first tasks of a lane, which stay there.
 function lanes.first_tasks(ctx, t, name, most)
+  if is_of_strands(name) then
+    return strands.first_tasks(ctx, t, name, most)
+  end
   local found = {}
   for _, element in ipairs(call('LRANGE', keys.lane(t.q.key, t.id, name), 0, most - 1)) do
     found[#found + 1] = task_at(ctx, t, name, element)

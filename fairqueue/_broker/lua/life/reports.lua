@@ -3,6 +3,7 @@
 local keys = require('call.keys')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local route = require('flow.route')
 
 local call = redis.call
 
@@ -18,6 +19,7 @@ end
 
 -- For a task that is in no lane, schedule or lease. It counts toward the bounds while it has arguments.
 function reports.add_task(ctx, t, task, kind)
+  route.leave(ctx, task)
   if kind == 'revoked' and tasks.drop_arguments(ctx, task) then
     tasks.save(ctx, task, tasks.EMPTIED)
   else

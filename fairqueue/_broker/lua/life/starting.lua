@@ -1,21 +1,30 @@
 -- Which of a tenant's tasks starts next, and the lease that it starts under.
 local rules = require('call.rules')
 local tasks = require('records.task')
+local tenants = require('records.tenant')
 local workers = require('records.worker')
 local allowance = require('limits.allowance')
 local deferral = require('limits.deferral')
 local shedding = require('limits.shedding')
-local resources = require('resources.resource')
 local choosing = require('fairness.choosing')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
 local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
+local needs = require('flow.needs')
+local route = require('flow.route')
+local serving = require('flow.serving')
+local strands = require('flow.strands')
+local uses = require('flow.uses')
 local dropping = require('life.dropping')
 local lanes = require('life.lanes')
 local runs = require('life.runs')
 
 local byte, sub, max = string.byte, string.sub, math.max
+
+-- What a tenant pays for a task that is chosen and has to wait after all. If that were free, one with very
+-- many such tasks would be chosen until they had all been seen to.
+local VAIN_CHOICE_US = 1000
 
 local starting = {}
 
@@ -27,23 +36,40 @@ local function goes_before(name, lane, other_name, other)
   return lanes.came_before(lane, other)
 end
 
-local function choose_lane(t, usable)
+local function choose_lane(t, worker)
   local best = next(t.lanes)
-  if best and #best == 1 and usable[''] and not next(t.lanes, best) then
-    return best -- Its only lane needs nothing.
+  if best and #best == 1 and not next(t.lanes, best) then
+    return best -- Its only lane is a plain one.
   end
   best = nil
   for name, lane in pairs(t.lanes) do
-    local user = usable[sub(name, 2)]
-    if (user == true or user == t.id) and (not best or goes_before(name, lane, best, t.lanes[best])) then
+    local line = tenants.line_of(name)
+    local is_open = line == '' or line and worker.suspects == 0
+    if is_open and (not best or goes_before(name, lane, best, t.lanes[best])) then
       best = name
     end
   end
   return best
 end
 
+local function pop_if_it_has_room(ctx, t, lane, from_tail)
+  if tenants.is_lane_of_strands(lane) then
+    local s = strands.first_in(ctx, t, lane)
+    if s and needs.try(ctx, s) then
+      return route.take(ctx, s, from_tail)
+    end
+  else
+    local task = lanes.pop(ctx, t, lane, from_tail and 'RPOP' or 'LPOP')
+    if not (task and route.is_needed(task)) then
+      return task
+    end
+    route.enter(ctx, t, task) -- A list that is named for resources only feeds their strand.
+  end
+  clock.bill(t, VAIN_CHOICE_US)
+end
+
 -- Takes the tenant's next task, or else changes the tenant so that it is not chosen in vain again.
-local function take_task(ctx, t, usable)
+local function take_task(ctx, t, worker)
   local limits = t.q.rules
   if settings.apply(ctx, t) then
     return nil
@@ -51,7 +77,7 @@ local function take_task(ctx, t, usable)
   if t.listed_expiry > 0 or limits.max_wait then
     dropping.drop_expired_heads(ctx, t)
   end
-  local lane = ctx.budget > 0 and choose_lane(t, usable)
+  local lane = ctx.budget > 0 and choose_lane(t, worker)
   if not lane then
     return nil
   end
@@ -59,7 +85,12 @@ local function take_task(ctx, t, usable)
     shedding.observe_wait(ctx, t, ctx.now - max(t.lanes[lane].due, t.since))
   end
   local from_tail = limits.lifo and shedding.is_standing(ctx, t)
-  local task = lanes.pop(ctx, t, lane, from_tail and 'RPOP' or 'LPOP')
+  local task
+  if #lane == 1 then
+    task = lanes.pop(ctx, t, lane, from_tail and 'RPOP' or 'LPOP')
+  else
+    task = pop_if_it_has_room(ctx, t, lane, from_tail)
+  end
   if not task then
     return nil
   elseif dropping.is_overdue(ctx, t.q, task) then
@@ -69,7 +100,7 @@ local function take_task(ctx, t, usable)
   local meters = task.is_deferred and not ctx.rules.dry_run and allowance.open(ctx, t.id, t.settings)
   local wait = meters and deferral.wait(ctx, t, meters, task.cost) or 0
   if wait > 0 then
-    lanes.push(t, task, from_tail and 'RPUSH' or 'LPUSH')
+    lanes.put_back(ctx, t, task, from_tail and 'RPUSH' or 'LPUSH')
     t.held_until, t.since = ctx.now + wait, ctx.now + wait
     settings.note_hold(ctx, t.q)
     return nil
@@ -89,33 +120,23 @@ local function take_task(ctx, t, usable)
   return task
 end
 
-local function take_resources(ctx, t, worker, lease, line)
-  local account = t.extra.lines[line]
-  account.running = account.running + 1
-  -- A tenant that a resource held back has fallen behind the clock, which is no credit.
-  t.used = max(t.used, t.q.clock)
-  if sub(line, 1, 1) == '!' then
-    worker.suspects = worker.suspects + 1
-  end
-  for _, r in ipairs(resources.of_line(ctx, line)) do
-    resources.acquire(ctx, r, workers.holder_name(worker, lease), ctx.rules.lease)
-    lease.in_flight = lease.in_flight > 0 and lease.in_flight or r.in_use
-  end
-end
-
 local function grant_lease(ctx, t, task, worker, number)
-  local q, top, line = t.q, ctx.rules, sub(task.lane, 2)
+  local q, top = t.q, ctx.rules
   local lease = {
     number = number, started = ctx.now, billed_us = 0, in_flight = 0, overflow_size = task.overflow_size,
     may_repeat = top.acks_late ~= (top.has_ack_exceptions and rules.field(ctx, 'a:' .. task.name) or false),
     ref = task.ref, queue = task.queue, tenant = task.tenant, lane = task.lane, item = task.item,
   }
-  if line ~= '' then
-    take_resources(ctx, t, worker, lease, line)
+  if task.stage then
+    lease.flow, task.stage = uses.begin(ctx, t, task, workers.holder_name(worker, lease)), nil
+    route.note_start(ctx, t, task)
+  end
+  if sub(task.lane, 2, 2) == '!' then
+    worker.suspects = worker.suspects + 1
   end
   if q.rules.by_cost then
     local us = max(task.cost, 0.001) * 1000000
-    clock.bill(t, line, us)
+    clock.bill(t, us)
     newcomers.note_task(q, us)
   end
   t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
@@ -130,23 +151,25 @@ end
 -- record. Nothing if none can start, or if the budget ran out first.
 function starting.start_next(ctx, q, worker, number)
   while ctx.budget > 0 and not q.is_paused do
-    local t, usable, open = choosing.next_tenant(ctx, q, worker)
-    if not t then
+    if ctx.unserved then
+      serving.serve_one_each(ctx)
+    end
+    if ctx.strands then
+      index.place_changed(ctx, q)
+    end
+    local t = choosing.next_tenant(ctx, q, worker)
+    if not (t or ctx.unserved) then
       return nil
     end
-    local task = take_task(ctx, t, usable)
+    local task = t and take_task(ctx, t, worker)
     if task then
       grant_lease(ctx, t, task, worker, number)
     end
-    index.place(ctx, t)
+    if t then
+      index.place(ctx, t)
+    end
     ctx.budget = ctx.budget - 1
     if task then
-      -- The queue has had its chance at every open resource, whether or not it took it.
-      if q.extra.lines then
-        for line in pairs(open) do
-          choosing.leave_resources(ctx, q, line)
-        end
-      end
       return task, tasks.save(ctx, task, tasks.RUNNING)
     end
   end

@@ -4,6 +4,8 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local locks = require('flow.locks')
+local route = require('flow.route')
 local dropping = require('life.dropping')
 local lanes = require('life.lanes')
 
@@ -25,22 +27,57 @@ function waiting.ref_in(member)
   return string.match(member, '%S+$')
 end
 
--- Puts a task at the back.
-function waiting.store(ctx, t, task)
-  local q = t.q
+local function count_scheduled(t, task, by)
+  adjust(t, 'scheduled', by)
+  adjust(t, 'bytes', by * task.size)
+  local cause = task.flow and (task.flow.pushbacks and 'pushback' or task.flow.debounce and 'debounce')
+  if cause then
+    local count = (t.extra[cause] or 0) + by
+    t.extra[cause] = count > 0 and count or nil
+    queues.count(t.q, 'waiting:' .. cause, by)
+  end
+end
+
+local function number_arrival(q, task)
   q.seq = q.seq % 1e12 + 1
   task.seq = q.seq
-  if task.due <= ctx.now then
+end
+
+local function queue_at_back(ctx, t, task)
+  if route.is_needed(task) then
+    route.enter(ctx, t, task)
+  else
     tasks.save(ctx, task, tasks.QUEUED)
     lanes.push(t, task, 'RPUSH')
-    return
   end
+end
+
+-- Keeps a task out of its lane until this time.
+function waiting.schedule(ctx, t, task, at)
+  local q = t.q
   tasks.save(ctx, task, tasks.SCHEDULED)
-  call('ZADD', keys.of_queue(q.key, 'scheduled'), util.int(task.due), member_of(task))
-  adjust(t, 'scheduled', 1)
-  adjust(t, 'bytes', task.size)
-  if q.next_due == 0 or task.due < q.next_due then
-    q.next_due, q.wakes = task.due, true
+  call('ZADD', keys.of_queue(q.key, 'scheduled'), util.int(at), member_of(task))
+  count_scheduled(t, task, 1)
+  if q.next_due == 0 or at < q.next_due then
+    q.next_due, q.wakes = at, true
+  end
+end
+
+-- Puts a task at the back.
+function waiting.store(ctx, t, task)
+  local flow = task.flow
+  if flow and flow.order and task.due <= ctx.now then
+    waiting.move_due(ctx, t.q, ctx.budget / 2) -- What fell due before it came is ahead of it in the order.
+  end
+  number_arrival(t.q, task)
+  if flow and not task.ref and (flow.is_retry or flow.merges) then
+    tasks.save(ctx, task, tasks.SCHEDULED)
+    locks.note_arrival(ctx, task)
+  end
+  if task.due <= ctx.now then
+    queue_at_back(ctx, t, task)
+  else
+    waiting.schedule(ctx, t, task, task.due)
   end
 end
 
@@ -48,20 +85,35 @@ function waiting.is_waiting(task)
   return task.state == tasks.QUEUED or task.state == tasks.SCHEDULED
 end
 
--- Takes a waiting task out of its place, and gives it and its tenant to `finish`, which must end it.
+-- Takes a waiting task out of its place, and gives it and its tenant to `finish`, which must end it or
+-- store it again.
 function waiting.take_out(ctx, task, finish)
-  local t = tenants.owner_of(ctx, task)
-  if task.state == tasks.QUEUED then
-    lanes.remove(t, task)
-  else
+  local t, lane = tenants.owner_of(ctx, task), task.lane
+  if task.state == tasks.SCHEDULED then
     call('ZREM', keys.of_queue(t.q.key, 'scheduled'), member_of(task))
-    adjust(t, 'scheduled', -1)
-    adjust(t, 'bytes', -task.size)
+    count_scheduled(t, task, -1)
+    finish(t, task)
+  elseif task.stage then
+    route.remove(ctx, t, task, function()
+      finish(t, task)
+    end)
+  else
+    lanes.remove(t, task)
+    finish(t, task)
+    if t.lanes[lane] then
+      lanes.reread_head(ctx, t, lane)
+    end
   end
-  finish(t, task)
-  if t.lanes[task.lane] then
-    lanes.reread_head(ctx, t, task.lane)
+end
+
+local function let_in(ctx, t, task)
+  count_scheduled(t, task, -1)
+  if dropping.take_revoke(ctx, task) then
+    return dropping.drop(ctx, t, task, 'revoked')
+  elseif route.is_needed(task) and not (task.flow and task.flow.pushbacks) then
+    number_arrival(t.q, task) -- A strand is in the order of `seq`, and only a pushback keeps its place.
   end
+  queue_at_back(ctx, t, task)
 end
 
 -- Moves tasks that have fallen due into their lanes, while more than `reserve` is left of the budget.
@@ -74,16 +126,10 @@ function waiting.move_due(ctx, q, reserve)
       local tenant, ref = string.match(member, '^%d+ (%S+) (%S+)$')
       local t, task = tenants.load(ctx, q, tenant), tasks.load(ctx, ref)
       call('ZREM', key, member)
-      adjust(t, 'scheduled', -1)
       if task and task.state == tasks.SCHEDULED then
-        adjust(t, 'bytes', -task.size)
-        if dropping.take_revoke(ctx, task) then
-          dropping.drop(ctx, t, task, 'revoked')
-        else
-          tasks.save(ctx, task, tasks.QUEUED)
-          lanes.push(t, task, 'RPUSH')
-        end
+        let_in(ctx, t, task)
       else
+        adjust(t, 'scheduled', -1)
         queues.count(q, 'evicted')
       end
       ctx.budget = ctx.budget - 1

@@ -5,6 +5,7 @@
 -- of that queue in earlier demands. A charge is what one tenant's demands cost together.
 local queues = require('records.queue')
 local tenants = require('records.tenant')
+local resources = require('resources.resource')
 local allowance = require('limits.allowance')
 local shedding = require('limits.shedding')
 
@@ -136,6 +137,30 @@ function admission.find_refusal(ctx, demands, charges, is_whole)
     local refused = check_bounds(ctx, demand, asked[demand.queue])
     if refused then
       return refused
+    end
+  end
+end
+
+-- For a call that is merged into a waiting task. The demand is what it adds, and `cost` all that it costs.
+function admission.find_refusal_of_increase(ctx, demand, charges, cost)
+  local charge, t = not ctx.rules.dry_run and charges[1], demand.t
+  local whole = charge and check_charge({ t = t, meters = charge.meters, cost = cost, is_deferred = true })
+  local refused = whole or charge and check_charge(charge)
+  local bound = t.q.rules.max_queued_bytes
+  local is_full = bound and demand.bytes > 0 and is_past_bound(bound, t.q.bytes, t.bytes, demand.bytes, 1)
+  if is_full and not refused then
+    return refusal(t, 'queue_bytes', wait_for_room(t), bound, 0)
+  end
+  return refused
+end
+
+-- The refusal for a task that asks more tokens of a resource than its rate has in a whole period.
+function admission.find_excess_of_tokens(ctx, task)
+  for resource, tokens in pairs(task.flow and task.flow.tokens or {}) do
+    local key = task.flow.keys and task.flow.keys[resource] or ''
+    local limits = resources.rules_of(ctx, key == '' and resource or resource .. '=' .. key)
+    if limits and limits.tokens and tokens > limits.tokens[1] then
+      return too_large(tenants.owner_of(ctx, task), 'cost', 'tokens ' .. resource, limits.tokens[1], tokens)
     end
   end
 end

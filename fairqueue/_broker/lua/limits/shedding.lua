@@ -77,7 +77,7 @@ function shedding.wait(ctx, t, importance)
   shedding.observe_wait(ctx, t, head_wait(ctx, t))
   -- A tenant with little waiting is a victim of the wait, not its cause.
   local is_cause = t.queued > 1 and t.queued >= min(32, q.queued / max(1, q.waiting_tenants))
-  if importance >= (state.shed or 0) or not is_cause or t.listed_held > 0 or q.is_paused then
+  if importance >= (state.shed or 0) or not is_cause or t.listed_held >= t.queued or q.is_paused then
     return nil
   end
   -- The head's wait tells of the past. The backlog tells what the newcomer would wait.

@@ -3,8 +3,8 @@ local LASTING_TABLES = { lanes = true, main_line = true, extra = true }
 
 local describing = {}
 
-function describing.as_json(record)
-  local fields = {}
+function describing.as_json(record, strands)
+  local fields = { strands = strands }
   for name, value in pairs(record.stored and record or {}) do
     local is_raw = name == 'stored' or string.find(name, '^read_ahead')
     if not is_raw and (type(value) ~= 'table' or LASTING_TABLES[name]) then

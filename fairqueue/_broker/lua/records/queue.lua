@@ -20,9 +20,9 @@ local function blank(name, key)
   return {
     -- The sums of its tenants' counts.
     queued = 0, scheduled = 0, staged = 0, unreported = 0, running = 0, bytes = 0, gaps = 0,
-    -- Queued tasks of paused or deferred tenants; tenants with queued tasks; tenants that are at their share.
+    -- Queued tasks that are held; tenants with queued tasks; tenants that are at their share.
     held = 0, waiting_tenants = 0, at_share = 0,
-    -- The tenants that can start a task which needs no resource: their number, weights and running tasks.
+    -- The tenants that can start a task which is no suspect: their number, weights and running tasks.
     main_line = { count = 0, weight = 0, running = 0 },
     -- The tenants that have a task running and can start no other: their number and weights.
     bystanders = 0, bystander_weight = 0,
@@ -41,8 +41,7 @@ local function blank(name, key)
     -- `is_busy` is true while the queue is in the set `busy`, which gets it swept.
     is_paused = false, has_new_reports = false, is_busy = false,
     -- Fields that few queues have, stored as JSON. A new one needs no migration.
-    --   lines  like `main_line` for each other line, with its `clock`, `lifted` and `shift`, and
-    --          `is_in_line` while the queue may have a place at the line's resources
+    --   lines  like `main_line` for each other line
     --   shift  what the last rebase took off the clock
     --   pass   the cursor of a pass over the tenants; `is_rebasing` if a rebase began it
     extra = {},
@@ -58,8 +57,8 @@ local function begin_call(ctx, q, shelf)
   q.tenants, q.changed = {}, {}
   -- What to add to `counts`, whether to wake a worker, and whether the clock has been advanced.
   q.counts, q.wakes, q.is_clock_fresh = false, false, false
-  -- What a fetch found: nothing to start, when a resource may open, or work that another worker can take.
-  q.is_dry, q.retry_at, q.has_work_for_others = false, 0, false
+  -- What a fetch found: nothing to start, or work that another worker can take.
+  q.is_dry, q.has_work_for_others = false, false
 end
 
 local function parse(q, stored)

@@ -3,19 +3,24 @@ local packing = require('call.packing')
 
 local call = redis.call
 
--- The number of its last accepted publish, and when that was.
-local FORMAT = '<dd'
+-- The number of its last accepted publish, and when that was. The id of the task that it was merged into
+-- follows, if it was.
+local FORMAT, SIZE = '<dd', 16
 local KEPT_MS = 300000
 
 local senders = {}
 
+-- For a repeat, returns true and that id or ''.
 function senders.is_repeat(ctx, name, number)
   local stored = call('HGET', ctx.keys.senders, name)
-  return stored and packing.unpack(FORMAT, stored) >= number
+  if stored and packing.unpack(FORMAT, stored) >= number then
+    return true, string.sub(stored, SIZE + 1)
+  end
 end
 
-function senders.note(ctx, name, number)
-  call('HSET', ctx.keys.senders, name, packing.pack(FORMAT, number, ctx.now))
+function senders.note(ctx, name, number, merged_into)
+  local record = packing.pack(FORMAT, number, ctx.now)
+  call('HSET', ctx.keys.senders, name, merged_into and record .. merged_into or record)
 end
 
 -- Looks at one page of senders. Returns true if most of them had gone, so the next page may have too.

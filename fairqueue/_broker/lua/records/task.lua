@@ -18,20 +18,28 @@ local tasks = {
   UNREPORTED = 4,
   -- The same, but it has dropped its arguments and counts no more.
   EMPTIED = 5,
+  -- The stages of a queued task in `flow/route.lua`. One that has none is in a plain lane.
+  AT_ORDER = 1, AT_UNIQUE = 2, AT_RESOURCES = 3,
 }
 
 -- state, flags, tries, due, seq, deadline, lane
--- `flags` adds 1 if its rate is charged at its start, and 2 if a worker has had it before.
+-- `flags` adds 1 if its rate is charged at its start, 2 if a worker has had it before, and 4 for
+-- each of its `stage`. `lane` is a priority digit, '!' for a suspect, and its resources joined by '+'.
 -- `tries` counts its losses, and `seq` its arrival in the queue.
 local HEAD = '<BBHddds'
 -- cost, kept, overflow_size, queue, tenant, item, name, extra
 -- `kept` is how many bytes of the payload a report needs, or 0 for all. `item` is '', or 'run/index' in
--- a fan-out. `extra` is '', or JSON with the fields that few tasks have.
+-- a fan-out. `extra` is '', or JSON with the fields that few tasks have, which are the task's `flow`:
+--   keys, tokens             by resource. A key of '' is the shared copy.
+--   order, unique            its keys, or '' for none
+--   is_retry, merges         it goes before the others of its key; later calls may be merged into it
+--   debounce, max_debounce
+--   pushbacks, paid          how often it has been pushed back; see `life/merging.lua`
 local TAIL = '<dHIsssss'
 local RECORD = HEAD .. sub(TAIL, 2)
 -- What a producer puts before the tail: eta, deadline, inherited deadline, importance, id, lane.
 -- The inherited deadline is on the clock of Redis, and the other two times on the producer's.
-local REQUEST_FRONT, TAIL_FRONT = '<dddBss', sub(TAIL, 1, -3)
+local REQUEST_FRONT = '<dddBss'
 local REQUEST = REQUEST_FRONT .. sub(TAIL, 2)
 -- The bytes of a head and of a request's front, without their text.
 local HEAD_SIZE, REQUEST_SIZE = 29, 27
@@ -39,8 +47,10 @@ local MOST_INLINE = 1024
 
 -- A producer's request as a task that is not stored yet. `skew` is Redis's clock less the producer's.
 function tasks.from_request(ctx, request, overflow, skew)
-  local eta, deadline, inherited, importance, id, lane, cost, kept, overflow_size, queue, tenant, item, name =
-    unpack(REQUEST, request)
+  local eta, deadline, inherited, importance, id, lane, cost, kept, overflow_size, queue, tenant, item, name,
+    extra = unpack(REQUEST, request)
+  local flow = extra ~= '' and cjson.decode(extra)
+  local earliest = ctx.now + (flow and flow.debounce or 0)
   if deadline > 0 then
     deadline = math.max(1, deadline + skew)
   end
@@ -50,18 +60,21 @@ function tasks.from_request(ctx, request, overflow, skew)
   local tail = sub(request, REQUEST_SIZE + #id + #lane + 1)
   return {
     id = id, queue = queue, tenant = tenant, lane = lane, name = name, item = item ~= '' and item,
-    due = eta > 0 and math.max(ctx.now, eta + skew) or ctx.now, deadline = deadline, seq = 0, tries = 0,
+    due = eta > 0 and math.max(earliest, eta + skew) or earliest, deadline = deadline, seq = 0, tries = 0,
     cost = cost, importance = importance, is_deferred = false, is_redelivered = false,
     tail = tail, kept = kept, overflow = overflow, overflow_size = overflow_size,
-    size = #tail + overflow_size, ref = false, state = false,
+    size = #tail + overflow_size, ref = false, state = false, flow = flow,
   }
 end
 
--- Of a request: eta, deadline, inherited deadline, id, lane, cost, queue, tenant, item, and its tail.
-function tasks.read_request(request)
+-- Of a request: eta, deadline, inherited deadline, id, lane, cost, queue, tenant, and its tail.
+-- Nothing if it is an item, or has resources or a `flow`.
+function tasks.read_plain_request(request)
   local eta, deadline, inherited, _, id, lane, tail_at = unpack(REQUEST_FRONT, request)
-  local cost, _, _, queue, tenant, item = unpack(TAIL_FRONT, request, tail_at)
-  return eta, deadline, inherited, id, lane, cost, queue, tenant, item, sub(request, tail_at)
+  local cost, _, _, queue, tenant, item, _, extra = unpack(TAIL, request, tail_at)
+  if item == '' and extra == '' and #lane == 1 then
+    return eta, deadline, inherited, id, lane, cost, queue, tenant, sub(request, tail_at)
+  end
 end
 
 -- Stores a request as a task that is queued from now on. Returns false if its id is in use.
@@ -75,14 +88,47 @@ function tasks.create_queued(ctx, id, lane, seq, deadline, tail, overflow)
   return true
 end
 
+local function pack_tail(task, inline)
+  task.tail = pack(TAIL, task.cost, task.kept, task.overflow_size, task.queue, task.tenant, task.item or '',
+    task.name, task.flow and cjson.encode(task.flow) or '') .. inline
+  task.size = #task.tail + task.overflow_size
+end
+
+local function inline_of(task)
+  return sub(task.tail, (select(-1, unpack(TAIL, task.tail))))
+end
+
+-- After a change to its cost or its `flow`. That changes its size, so no tenant may be counting it.
+function tasks.repack_tail(task)
+  pack_tail(task, inline_of(task))
+end
+
+-- Gives a stored task the payload of a new one, in the same way.
+function tasks.take_payload(ctx, task, new)
+  if new.overflow_size > 0 then
+    call('HSET', ctx.keys.payloads, task.ref, new.overflow)
+  elseif task.overflow_size > 0 then
+    call('HDEL', ctx.keys.payloads, task.ref)
+  end
+  task.kept, task.overflow_size = new.kept, new.overflow_size
+  pack_tail(task, inline_of(new))
+end
+
 -- Gives a task that is not stored yet, and came in another form, its tail.
 function tasks.set_payload(task, payload)
   local is_small = #payload <= MOST_INLINE
   task.kept, task.overflow = 0, is_small and '' or payload
   task.overflow_size = #task.overflow
-  task.tail = pack(TAIL, task.cost, 0, #task.overflow, task.queue, task.tenant, task.item or '',
-    task.name, '') .. (is_small and payload or '')
-  task.size = #task.tail + task.overflow_size
+  pack_tail(task, is_small and payload or '')
+end
+
+function tasks.flags_of(task)
+  return (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
+end
+
+function tasks.set_flags(task, flags)
+  task.is_deferred, task.is_redelivered = flags % 2 == 1, flags % 4 >= 2
+  task.stage = flags >= 4 and math.floor(flags / 4)
 end
 
 -- Nil if there is no such task.
@@ -92,8 +138,8 @@ function tasks.load(ctx, ref)
   if not record then
     return nil
   end
-  local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, tenant, item, name =
-    unpack(RECORD, record)
+  local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, tenant, item, name,
+    extra = unpack(RECORD, record)
   local tail = sub(record, HEAD_SIZE + #lane + 1)
   local task = {
     ref = ref, state = state, queue = queue, tenant = tenant, lane = lane, name = name,
@@ -101,8 +147,9 @@ function tasks.load(ctx, ref)
     tail = tail, kept = kept, overflow_size = overflow_size, size = #tail + overflow_size,
   }
   -- A table of more than 16 fields takes twice the memory, and most tasks have none of these.
-  if flags > 0 or item ~= '' then
-    task.item, task.is_deferred, task.is_redelivered = item ~= '' and item, flags % 2 == 1, flags >= 2
+  if flags > 0 or item ~= '' or extra ~= '' then
+    task.item, task.flow = item ~= '' and item, extra ~= '' and cjson.decode(extra)
+    tasks.set_flags(task, flags)
   end
   return task
 end
@@ -112,7 +159,7 @@ function tasks.id_of(task)
 end
 
 function tasks.pack(task)
-  local flags = (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
+  local flags = tasks.flags_of(task) + 4 * (task.stage or 0)
   local tries = task.tries < 65535 and task.tries or 65535
   return pack(HEAD, task.state, flags, tries, task.due, task.seq, task.deadline, task.lane) .. task.tail
 end
@@ -154,8 +201,7 @@ function tasks.read_overflow(ctx, task)
 end
 
 function tasks.read_payload(ctx, task)
-  local inline_at = select(-1, unpack(TAIL, task.tail))
-  return sub(task.tail, inline_at) .. tasks.read_overflow(ctx, task)
+  return inline_of(task) .. tasks.read_overflow(ctx, task)
 end
 
 local function delete_overflow(ctx, ref, size)
@@ -170,13 +216,11 @@ function tasks.drop_arguments(ctx, task)
   if task.kept == 0 then
     return false
   end
-  local cost, kept, _, queue, tenant, item, name, extra, inline_at = unpack(TAIL, task.tail)
-  task.tail = pack(TAIL, cost, kept, 0, queue, tenant, item, name, extra)
-    .. sub(task.tail, inline_at, inline_at + kept - 1)
   if task.ref then
     delete_overflow(ctx, task.ref, task.overflow_size)
   end
-  task.overflow_size, task.size = 0, #task.tail
+  task.overflow_size = 0
+  pack_tail(task, sub(inline_of(task), 1, task.kept))
   return true
 end
 

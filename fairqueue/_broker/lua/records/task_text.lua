@@ -1,13 +1,13 @@
 -- A task as one piece of text, which is how the dead list holds it:
 --   queue tenant lane due seq deadline cost tries flags item id name payload
--- `item` is '-' for none. The other fields are those of `records/task.lua`.
+-- `item` is '-' for none. The other fields are those of `records/task.lua`. The task's `flow` is left
+-- out, and the worker that fetches it again works that out from its arguments.
 local tasks = require('records.task')
 
 local task_text = {}
 
 function task_text.write(ctx, task)
-  local flags = (task.is_deferred and 1 or 0) + (task.is_redelivered and 2 or 0)
-  local lane = string.gsub(task.lane, '!', '')
+  local flags, lane = tasks.flags_of(task), string.gsub(task.lane, '!', '')
   return string.format('%s %s %s %d %d %d %.14g %d %d %s %s %s ', task.queue, task.tenant, lane, task.due,
     task.seq, task.deadline, task.cost, task.tries, flags, task.item or '-', tasks.id_of(task), task.name)
     .. tasks.read_payload(ctx, task)
@@ -24,8 +24,9 @@ function task_text.read(text, at, keeps_item)
     id = id, queue = queue, tenant = tenant, lane = lane, name = name,
     item = keeps_item and item ~= '-' and item,
     due = tonumber(due), deadline = tonumber(deadline), seq = 0, tries = tonumber(tries),
-    cost = tonumber(cost), is_deferred = flags % 2 == 1, is_redelivered = tonumber(flags) >= 2,
+    cost = tonumber(cost),
   }
+  tasks.set_flags(task, tonumber(flags))
   tasks.set_payload(task, string.sub(text, payload_at))
   return task
 end

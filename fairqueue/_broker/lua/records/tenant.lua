@@ -12,7 +12,8 @@ local FRONT = '<ddddddd'
 local FORMAT = FRONT .. string.rep('d', 17) .. 'BBBBBBs'
 -- Where the last of those, `extra`, starts.
 local EXTRA_AT = 24 * 8 + 6 + 1
--- The lanes follow. A lane's name is a priority digit and then its line.
+-- The lanes follow. A plain lane's name is a priority digit, and '!' for suspects. `flow/strands.lua` has
+-- the other names.
 -- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
 local LANE, LANE_NUMBERS_SIZE = '<sddddd', 5 * 8
 
@@ -34,7 +35,8 @@ local function blank(q, id)
     listed_timer = 0, listed_debt = 0, listed_held = 0, listed_weight = 0, listed_running = 0,
     bystander_weight = 0, is_in_main_line = false, is_waiting = false, is_active = false,
     -- Fields that few tenants have, stored as JSON. A new one needs no migration.
-    --   lines        for each line but the main one: `used`, `running`, `is_member`, `rank`, `use_rank`
+    --   lines        for each line but the main one: its `rank` there
+    --   debounce, pushback   how many of its scheduled tasks wait for each
     --   left_unpaid  what it added to the queue's `unpaid` when its work ran out
     --   shed, shed_at, shed_until, listed_shed, above, started_at, gap   see `limits/shedding.lua`
     extra = {},
@@ -101,14 +103,10 @@ function tenants.settings(ctx, t)
   return t.settings
 end
 
--- Takes off the tenant's virtual times what the last rebase took off the queue's clocks.
+-- Takes off the tenant's virtual time what the last rebase took off the queue's clock.
 function tenants.move_to_epoch(t)
   local q = t.q
   t.epoch, t.used = q.epoch, max(0, t.used - (q.extra.shift or 0))
-  for line, account in pairs(t.extra.lines or {}) do
-    local totals = q.extra.lines and q.extra.lines[line]
-    account.used = max(0, account.used - (totals and totals.shift or 0))
-  end
 end
 
 -- The tenant, only to be looked at.
@@ -171,6 +169,22 @@ function tenants.adjust(t, figure, by)
   local q = t.q
   local own, total = t[figure] + by, q[figure] + by
   t[figure], q[figure], t.is_placed = own > 0 and own or 0, total > 0 and total or 0, false
+end
+
+-- The line that a lane's tasks start in: '!' for suspects, else ''. Nil if they have to wait.
+function tenants.line_of(lane)
+  local second = sub(lane, 2, 2)
+  if second ~= ':' then
+    return second == '!' and second or ''
+  end
+end
+
+function tenants.is_held_lane(lane)
+  return sub(lane, 1, 2) == 'h:'
+end
+
+function tenants.is_lane_of_strands(lane)
+  return #lane > 1 and (sub(lane, -1) == '*' or sub(lane, 2, 2) == ':')
 end
 
 function tenants.can_start(t)

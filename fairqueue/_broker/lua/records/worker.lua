@@ -12,21 +12,22 @@ local call = redis.call
 local OWN_FIELD, OWN = '*', '<ddd'
 -- `extended_at` is when its expiry was last moved, which not every one of a run of fetches does.
 -- Every other field is a lease: started, billed_us, in_flight, overflow_size, may_repeat, ref, queue,
--- tenant, lane, item. `in_flight` is how many held its resource at its start. `may_repeat` is 1 if the
+-- tenant, lane, item. `in_flight` is 0, since `flow` has it for each resource. `may_repeat` is 1 if the
 -- task may run again after its worker is lost. The rest is copied from the task, so that a renewal or
--- a finish does not read that.
+-- a finish does not read that. JSON may follow: its `flow`, which `flow/uses.lua` describes.
 local LEASE = '<dddIBsssss'
 local EXTENDED_EVERY_MS = 20
 
 local workers = {}
 
 local function parse_lease(number, stored)
-  local started, billed_us, in_flight, overflow_size, may_repeat, ref, queue, tenant, lane, item =
+  local started, billed_us, in_flight, overflow_size, may_repeat, ref, queue, tenant, lane, item, flow_at =
     packing.unpack(LEASE, stored)
   return {
     number = number, started = started, billed_us = billed_us, in_flight = in_flight,
     overflow_size = overflow_size, may_repeat = may_repeat == 1,
     ref = ref, queue = queue, tenant = tenant, lane = lane, item = item ~= '' and item,
+    flow = flow_at <= #stored and cjson.decode(string.sub(stored, flow_at)),
   }
 end
 
@@ -78,6 +79,9 @@ function workers.put_lease(worker, lease)
   writes[#writes + 1] = packing.pack(LEASE, lease.started, lease.billed_us, lease.in_flight,
     lease.overflow_size, lease.may_repeat and 1 or 0, lease.ref, lease.queue, lease.tenant, lease.lane,
     lease.item or '')
+  if lease.flow then
+    writes[#writes] = writes[#writes] .. cjson.encode(lease.flow)
+  end
 end
 
 function workers.remove_lease(worker, lease)

@@ -1,106 +1,82 @@
--- Who gets a resource's next slot.
--- Parties that found a resource closed stand in its line: queues with a free worker slot, and '*'
--- for all `fq.slot` callers. A freed slot is offered to the party in front, which then leaves the
--- line, so the resource rotates among them. An offer that is not taken lapses.
-local keys = require('call.keys')
+-- Whether a copy has room, and the room that it keeps for strands whose turn has come.
+--
+-- An offer lasts while its strand waits for a worker's slot, and lapses if that takes too long.
+-- The copy's `offers` are by the strand's id: tenant, tokens, made_at, lapses.
 local util = require('call.util')
-local wake = require('records.wake')
+local accounts = require('resources.accounts')
+local pace = require('resources.pace')
 local resources = require('resources.resource')
 
-local call, min = redis.call, math.min
+-- The state is read whole, so it must stay small. More are made as these are taken.
+local MOST_OFFERS = 32
 
-local OFFER_MS, MOST_GRANTS = 1000, 64
+local offers = {}
 
-local offers = { CALLERS = '*' }
+local function obstacle(ctx, r, starts, tokens)
+  local stopped_until = resources.stopped_until(ctx, r)
+  if stopped_until then
+    return 'stop', stopped_until
+  end
+  local limit = math.min(resources.limit_of(r), r.rules.breaker and r.state.ramp or math.huge)
+  if r.in_use + starts >= limit then
+    return 'limit', 0
+  end
+  return pace.obstacle(ctx, r, starts, tokens)
+end
 
-local function place_in_line(r, party)
-  for position, place in ipairs(r.state.line) do
-    if place.party == party then
-      return position, place
+-- What holds back a call that has no offer, and when time alone could end that, or 0. Nil if nothing does.
+-- It is 'stop', 'limit', 'rate' or 'tokens'.
+function offers.obstacle(ctx, r)
+  local starts, tokens = 0, 0
+  for _, offer in pairs(r.state.offers or {}) do
+    starts, tokens = starts + 1, tokens + offer.tokens
+  end
+  if starts >= MOST_OFFERS then
+    return 'limit', 0
+  end
+  return obstacle(ctx, r, starts, tokens)
+end
+
+-- Nobody passes those who wait, except by an offer.
+function offers.may_enter(ctx, r, strand_id)
+  local state = r.state
+  if state.offers and state.offers[strand_id] then
+    return not obstacle(ctx, r, 0, 0)
+  end
+  return not (state.weight or state.has_callers or offers.obstacle(ctx, r))
+end
+
+function offers.make(ctx, r, strand_id, tenant, tokens, lasts)
+  local state = resources.touch(ctx, r).state
+  state.offers = state.offers or {}
+  state.offers[strand_id] = { tenant = tenant, tokens = tokens, made_at = ctx.now, lapses = ctx.now + lasts }
+end
+
+function offers.withdraw(ctx, r, strand_id)
+  local state = r.state
+  if state.offers and state.offers[strand_id] then
+    resources.touch(ctx, r)
+    state.offers[strand_id] = nil
+    state.offers = next(state.offers) and state.offers or nil
+  end
+end
+
+function offers.drop_lapsed(ctx, r)
+  for strand_id, offer in pairs(r.state.offers or {}) do
+    if ctx.now >= offer.lapses then
+      offers.withdraw(ctx, r, strand_id)
+      accounts.note_waste(ctx, r, offer.tenant, offer.lapses - offer.made_at)
     end
   end
 end
 
-function offers.join_line(r, party)
-  if not place_in_line(r, party) then
-    table.insert(r.state.line, { party = party })
+-- When the first lapses, or 0.
+function offers.next_lapse(r)
+  local at = 0
+  for _, offer in pairs(r.state.offers or {}) do
+    at = util.earlier(at, offer.lapses)
   end
-end
-
-function offers.leave_line(r, party)
-  local position = place_in_line(r, party)
-  if position then
-    table.remove(r.state.line, position)
-    r.state.patience[party] = nil
-  end
-end
-
--- The first caller holds the slot at once, on a short lease until it hears of that.
--- Returns true if more callers wait.
-local function grant_to_caller(ctx, r)
-  local waiting = keys.resource(ctx, r.name, 'waiting')
-  local caller = call('ZPOPMIN', waiting)[1]
-  if not caller then
-    return false
-  end
-  r.grants = (r.grants or 0) + 1
-  call('ZREM', keys.resource(ctx, r.name, 'alive'), caller)
-  resources.acquire(ctx, r, caller, min(ctx.rules.lease, 2 * OFFER_MS))
-  local inbox = keys.inbox(ctx, string.match(caller, '^(.+)%.'))
-  call('RPUSH', inbox, caller)
-  call('PEXPIRE', inbox, util.lifetime(ctx, 10000))
-  return call('EXISTS', waiting) == 1
-end
-
--- Offers the free slots down the line. Returns how many are left for anyone, and when to look again.
-function offers.offer(ctx, r)
-  local line, patience, position, offered, lapses = r.state.line, r.state.patience, 1, 0, 0
-  local room, grows = resources.room_in(ctx, r)
-  while line[position] do
-    local place = line[position]
-    if offered >= room or place.party == offers.CALLERS and r.grants == MOST_GRANTS then
-      place.lapses, position = nil, position + 1
-    elseif place.party == offers.CALLERS then
-      table.remove(line, position)
-      if grant_to_caller(ctx, r) then
-        table.insert(line, place)
-      end
-      room, grows = resources.room_in(ctx, r)
-    elseif place.lapses and ctx.now >= place.lapses then
-      -- Its workers are busy or gone. The next offer lasts longer, so that long tasks get a slot too.
-      patience[place.party] = min(ctx.rules.lease, 2 * (patience[place.party] or OFFER_MS))
-      table.remove(line, position)
-    else
-      if not place.lapses then
-        place.lapses = ctx.now + (patience[place.party] or OFFER_MS)
-        wake.queue(ctx, place.party)
-      end
-      position, offered, lapses = position + 1, offered + 1, util.earlier(lapses, place.lapses)
-    end
-  end
-  return room - offered, r.grants == MOST_GRANTS and ctx.now or util.earlier(grows, lapses)
-end
-
--- Whether the party may take a slot now. If not, it joins the line and learns when to ask again.
-function offers.may_enter(ctx, r, party)
-  local spare, again = offers.offer(ctx, r)
-  local _, place = place_in_line(r, party)
-  if spare >= 1 or place and place.lapses then
-    return true
-  end
-  offers.join_line(r, party)
-  r.state.full_at = ctx.now
-  return false, again
-end
-
--- Offers what the call has freed, and writes every resource that it has read.
-function offers.save_resources(ctx)
-  for _, r in pairs(ctx.resources or {}) do
-    if r then
-      offers.offer(ctx, r)
-      resources.save(ctx, r)
-    end
-  end
+  return at
 end
 
 return offers

@@ -1,54 +1,99 @@
--- A resource: a fleet-wide limit, rate and breaker. Its state is JSON:
---   line, patience                 who waits for a slot; see `resources/offers.lua`
---   full_at                        when it last had no room
---   tokens, tokens_at, per_second  its rate, which a pushback may have slowed
---   pushed_until, pushed_at        the last pushback
---   reopens, ramp, ramp_calls, tally   see `resources/breaker.lua`
+-- One copy of a resource: its own limit, rates, pushback and breaker, for the whole fleet.
+-- The shared copy has the resource's name, and a key's copy is named 'resource=key'.
+--
+-- A call reads its state once, and `resources/saving.lua` writes it once. The state is JSON:
+--   tokens, tokens_at, per_second, balance, balance_at, token_share   see `resources/pace.lua`
+--   pushed_until, pushed_at, succeeded_from, held_until   see `resources/pushback.lua`
+--   reopens, ramp, ramp_calls, tally, worst          see `resources/breaker.lua`
+--   offers                                           see `resources/offers.lua`
+--   clock, usual, full_at, scarce, tokens_scarce_at, has_accounts   see `resources/accounts.lua`
+--   weight, wakes_at, wakes_all, queue               see `resources/waiters.lua`
+--   has_callers, callers_go_next, arrivals           see `resources/callers.lua`
 --   limit, version                 an adaptive limit, and how often it has been written
---   arrivals                       the number of the last `fq.slot` caller that waited
---   written_at
+--   resets, cleared                how often its resource had been reset, and it has been cleared
+--   timer, listed, stopped, written_at, forget_at, is_expiring   see `resources/saving.lua`
 local keys = require('call.keys')
 local rules = require('call.rules')
 local util = require('call.util')
-local breaker = require('resources.breaker')
 
-local call, min, max = redis.call, math.min, math.max
+local call, decode, min, max = redis.call, cjson.decode, math.min, math.max
 
--- A resource that was full within this time is what its tenants compete for.
-local SCARCE_MS = 10000
+local NO_RULES = {}
 
-local resources = {}
+local resources = { MOST_PUSHBACK_MS = 3600000 }
 
-local function forget_times(ctx, state)
-  state.line, state.tokens, state.full_at, state.pushed_until, state.pushed_at = {}, nil, nil, nil, nil
-  state.reopens = state.reopens and min(state.reopens, ctx.now)
+-- The policy's rules for a copy, under the overrides of its resource and of its key; and how often the
+-- resource has been reset. No rules if the caller's policy lacks the resource.
+function resources.rules_of(ctx, name)
+  local resource = string.match(name, '^[^=]*')
+  local limits = rules.field(ctx, 'r:' .. resource)
+  if not (limits and ctx.has_resource_overrides) then
+    return limits, nil
+  end
+  local stored = call('HMGET', ctx.keys.resource_overrides, resource, name, resource .. ' resets')
+  for i = 1, 2 do
+    if stored[i] then
+      local override = decode(stored[i])
+      limits = rules.merge(limits, override)
+      limits.adaptive = override.limit == nil and limits.adaptive
+    end
+  end
+  return limits, stored[3] or nil
 end
 
--- False if the caller's policy has no such resource, which then holds nothing back.
+-- Clears a pushback, a slowed rate and an open breaker, those of single tenants too.
+function resources.clear(ctx, r)
+  local state = r.state
+  state.pushed_until, state.pushed_at, state.per_second, state.token_share = nil, nil, nil, nil
+  state.reopens, state.ramp, state.ramp_calls, state.tally, state.worst = nil, nil, nil, nil, nil
+  state.held_until, state.cleared = nil, (state.cleared or 0) + 1
+  state.wakes_at, state.wakes_all = state.wakes_at and ctx.now, state.wakes_at and true
+end
+
+local function read_state(ctx, r, resets)
+  local stored = call('GET', keys.resource(ctx, r.name))
+  local state = stored and decode(stored) or {}
+  if state.forget_at and ctx.now >= state.forget_at then
+    state = { has_accounts = state.has_accounts, forget_at = state.forget_at, cleared = ctx.now }
+  end
+  r.state, r.is_stored = state, stored and true
+  local was_set_back = util.is_from_the_future(ctx, state.written_at)
+  if was_set_back then
+    state.tokens, state.balance, state.full_at, state.offers = nil, nil, nil, nil
+  end
+  if stored and (was_set_back or resets and resets ~= state.resets) then
+    resources.clear(ctx, r)
+  end
+  state.resets = resets or state.resets
+end
+
+-- A copy that the caller's policy lacks has no rules, and holds nothing back.
 function resources.load(ctx, name)
   ctx.resources = ctx.resources or {}
-  if ctx.resources[name] == nil then
-    local limits = rules.field(ctx, 'r:' .. name)
-    local stored = limits and call('GET', keys.resource(ctx, name))
-    local state = stored and cjson.decode(stored) or { line = {}, patience = {} }
-    if util.is_from_the_future(ctx, state.written_at) then
-      forget_times(ctx, state)
-    end
+  local r = ctx.resources[name]
+  if not r then
+    local limits, resets = resources.rules_of(ctx, name)
     local holders = keys.resource(ctx, name, 'holders')
-    ctx.resources[name] = limits and {
-      name = name, rules = limits, state = state, holders = holders, in_use = call('ZCARD', holders),
+    r = {
+      name = name, keyed_of = string.match(name, '^([^=]*)='), rules = limits or NO_RULES,
+      is_known = limits and true, holders = holders, in_use = call('ZCARD', holders),
+      state = false, is_stored = false, accounts = false,
+      -- It is to be written; it is in `ctx.unserved`; when time alone could change it, or 0.
+      is_changed = false, is_unserved = false, timer = 0,
     }
+    read_state(ctx, r, resets)
+    ctx.resources[name], ctx.budget = r, ctx.budget - 1
   end
-  return ctx.resources[name]
+  return r
 end
 
--- A line's name is the resources that its tasks need, joined by '+', after a '!' if they are suspects.
-function resources.of_line(ctx, line)
-  local found = {}
-  for name in string.gmatch(line, '[^+!]+') do
-    found[#found + 1] = resources.load(ctx, name) or nil
+-- Has its waiters served (`flow/serving.lua`), and then its state written.
+function resources.touch(ctx, r)
+  if not r.is_unserved then
+    ctx.unserved = ctx.unserved or {}
+    r.is_changed, r.is_unserved, ctx.unserved[#ctx.unserved + 1] = true, true, r
   end
-  return found
+  return r
 end
 
 function resources.limit_of(r)
@@ -59,67 +104,16 @@ function resources.limit_of(r)
   return limits.limit or math.huge
 end
 
-function resources.per_second(r)
-  return min(r.rules.per_second, r.state.per_second or math.huge)
-end
-
--- Starts are evenly spaced; 50 ms of slack keeps the time that a wake-up takes from adding up.
-function resources.tokens_of(ctx, r)
-  local state, rate = r.state, resources.per_second(r)
-  if not state.tokens then
-    return 1
-  end
-  return min(1 + rate / 20, state.tokens + max(0, ctx.now - state.tokens_at) / 1000 * rate)
-end
-
--- How many may start now, and the time at which the clock alone could raise that.
-function resources.room_in(ctx, r)
+-- Until when a pushback or an open breaker lets nothing start, or nil.
+function resources.stopped_until(ctx, r)
   local state = r.state
-  if state.pushed_until and ctx.now < state.pushed_until then
-    return 0, state.pushed_until
-  end
-  local cap = r.rules.breaker and breaker.cap(ctx, state) or math.huge
-  local room = min(resources.limit_of(r), cap) - r.in_use
-  if cap == 0 then
-    return 0, state.reopens
-  elseif r.rules.per_second and room > 0 then
-    local tokens = resources.tokens_of(ctx, r) + 1e-9
-    local next_token_in = math.ceil((1 - tokens % 1) / resources.per_second(r) * 1000)
-    return min(room, math.floor(tokens)), ctx.now + next_token_in
-  end
-  return room
-end
-
-function resources.is_line_scarce(ctx, line)
-  for _, r in ipairs(resources.of_line(ctx, line)) do
-    if r.state.full_at and ctx.now - r.state.full_at < SCARCE_MS or resources.room_in(ctx, r) < 1 then
-      return true
-    end
-  end
-  return false
+  local at = max(state.pushed_until or 0, r.rules.breaker and state.reopens or 0)
+  return at > ctx.now and at or nil
 end
 
 -- Adds a holder, or keeps one for longer.
 function resources.hold(ctx, r, holder, lasts)
   r.in_use = r.in_use + call('ZADD', r.holders, util.int(ctx.now + lasts), holder)
-end
-
-function resources.acquire(ctx, r, holder, lasts)
-  if r.rules.per_second then
-    r.state.tokens, r.state.tokens_at = resources.tokens_of(ctx, r) - 1, ctx.now
-  end
-  resources.hold(ctx, r, holder, lasts)
-  if r.rules.slow then
-    call('ZADD', keys.resource(ctx, r.name, 'started'), util.int(ctx.now), holder)
-  end
-  if resources.room_in(ctx, r) < 1 then
-    r.state.full_at = ctx.now
-  end
-end
-
-function resources.save(ctx, r)
-  r.state.written_at = ctx.now
-  call('SET', keys.resource(ctx, r.name), cjson.encode(r.state))
 end
 
 return resources

@@ -4,6 +4,7 @@
 -- item whose fan-out has been stopped.
 local queues = require('records.queue')
 local tasks = require('records.task')
+local route = require('flow.route')
 local commit = require('life.commit')
 local dropping = require('life.dropping')
 local runs = require('life.runs')
@@ -24,6 +25,7 @@ return function(ctx, args)
       waiting.take_out(ctx, task, function(t)
         redis.call('LPUSH', args[at + 2], args[at + 3])
         tasks.delete(ctx, task.ref, task.overflow_size)
+        route.leave(ctx, task)
         queues.count(t.q, 'ejected')
       end)
       if task.item then

@@ -6,7 +6,7 @@
 --   sent_at          the producer's clock
 --   then_of          '' or the fan-out whose `then` this is, which is sent only once
 --   any number of: a task's request, its overflow
--- Returns nothing if they are accepted, and else the refusal.
+-- Returns nothing if they are accepted, the id of the task that a lone one was merged into, or the refusal.
 local keys = require('call.keys')
 local queues = require('records.queue')
 local senders = require('records.sender')
@@ -16,6 +16,7 @@ local allowance = require('limits.allowance')
 local appending = require('life.appending')
 local arriving = require('life.arriving')
 local commit = require('life.commit')
+local merging = require('life.merging')
 
 local call = redis.call
 
@@ -53,11 +54,32 @@ local function add_earlier_demands(demands)
   return demands
 end
 
+local function refuse(ctx, refused, counts)
+  if counts then
+    queues.count_refusals(ctx, refused.t.q.name, refused.t.id, refused.reason, 1)
+  end
+  commit.save_all(ctx)
+  return admission.reply(ctx, refused)
+end
+
+local function merge(ctx, target, task, args)
+  local refused, charges = merging.admit(ctx, target, task)
+  if refused then
+    return refuse(ctx, refused, args[4] == '1')
+  end
+  senders.note(ctx, args[1], tonumber(args[2]), tasks.id_of(target))
+  admission.pay(charges)
+  merging.merge(ctx, target, task)
+  commit.save_all(ctx)
+  return tasks.id_of(target)
+end
+
 return function(ctx, args)
   local sender, number, mode, then_of = args[1], tonumber(args[2]), args[3], args[6]
   local callback = then_of ~= '' and keys.run(ctx, then_of, 'then')
-  if senders.is_repeat(ctx, sender, number) or callback and call('EXISTS', callback) == 0 then
-    return nil
+  local is_repeat, merged_into = senders.is_repeat(ctx, sender, number)
+  if is_repeat or callback and call('EXISTS', callback) == 0 then
+    return merged_into ~= '' and merged_into or nil
   end
   local skew = ctx.now - args[5]
   if #args == 8 and not callback and appending.try(ctx, sender, number, skew, args[7], args[8]) then
@@ -65,7 +87,16 @@ return function(ctx, args)
   end
   local new_tasks = {}
   for at = 7, #args, 2 do
-    new_tasks[#new_tasks + 1] = tasks.from_request(ctx, args[at], args[at + 1], skew)
+    local task = tasks.from_request(ctx, args[at], args[at + 1], skew)
+    local excess = task.flow and mode ~= 'started' and admission.find_excess_of_tokens(ctx, task)
+    if excess then
+      return refuse(ctx, excess, args[4] == '1')
+    end
+    new_tasks[#new_tasks + 1] = task
+  end
+  local target = #new_tasks == 1 and merging.find_target(ctx, new_tasks[1])
+  if target then
+    return merge(ctx, target, new_tasks[1], args)
   end
   local demands = demands_of(new_tasks)
   local charges = admission.charges_for(ctx, demands)
@@ -74,11 +105,7 @@ return function(ctx, args)
   if refused then
     refused = admission.find_lasting_refusal(ctx, add_earlier_demands(demands), charges, mode == 'whole')
       or refused
-    if args[4] == '1' then
-      queues.count_refusals(ctx, refused.t.q.name, refused.t.id, refused.reason, 1)
-    end
-    commit.save_all(ctx)
-    return admission.reply(ctx, refused)
+    return refuse(ctx, refused, args[4] == '1')
   end
 
   -- On a full Redis this first write fails, and nothing has happened.

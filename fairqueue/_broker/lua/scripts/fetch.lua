@@ -14,6 +14,8 @@ local queues = require('records.queue')
 local tasks = require('records.task')
 local workers = require('records.worker')
 local index = require('fairness.index')
+local route = require('flow.route')
+local serving = require('flow.serving')
 local commit = require('life.commit')
 local ending = require('life.ending')
 local groups = require('life.groups')
@@ -53,10 +55,11 @@ local function fill_slots(ctx, worker, sources, request, reply)
       task, record = starting.start_next(ctx, q, worker, util.int(request.number + started))
     end
     if task then
-      started, worker.fence = started + 1, request.number + started + 1
+      -- A start may let in the work of a queue that was dry.
+      started, dry, worker.fence = started + 1, 0, request.number + started + 1
       local last = #reply
       reply[last + 1], reply[last + 2], reply[last + 3] = task.ref, record, tasks.read_overflow(ctx, task)
-    elseif not q.is_dry and ctx.budget > 0 then
+    elseif ctx.budget > 0 then
       q.is_dry, dry = true, dry + 1
     end
     if not (task and request.is_strict) then
@@ -70,7 +73,7 @@ end
 local function plan_wake_ups(ctx, sources, request, started)
   local again_at, is_full = 0, started == request.free
   for _, q in ipairs(sources) do
-    local timer = earlier(timers.next_at(ctx, q), q.retry_at)
+    local timer = earlier(timers.next_at(ctx, q), q.queued > 0 and ctx.resource_timer or 0)
     local has_work = not q.is_dry and q.queued > q.held or q.has_work_for_others and started > 0
     -- A worker that is now full hands what is left, and the timers, to an idle one.
     q.wakes = not q.is_paused and (has_work or is_full and timer > 0)
@@ -124,12 +127,14 @@ return function(ctx, args)
     sources[i] = queues.load(ctx, name)
   end
   ctx.budget = budget -- Or a worker that names very many queues could start nothing.
+  serving.catch_up(ctx)
   for _, q in ipairs(sources) do
     timers.catch_up(ctx, q)
   end
 
   local reply = { ctx.now, -1, '' }
   local started = fill_slots(ctx, worker, sources, request, reply)
+  route.save_all(ctx)
   is_behind = is_behind or ctx.budget <= 0
   local again_at = plan_wake_ups(ctx, sources, request, started)
   if subscription then

@@ -23,7 +23,12 @@ local function add(ctx, reply, task)
 end
 
 local function add_lanes(ctx, reply, t)
+  local names = {}
   for name in pairs(t.lanes) do
+    names[#names + 1] = name
+  end
+  table.sort(names) -- What can start comes before what waits behind it.
+  for _, name in ipairs(names) do
     lanes.reread_head(ctx, tenants.touch(t), name)
     for _, task in ipairs(ctx.budget > 0 and t.lanes[name] and lanes.first_tasks(ctx, t, name, 32) or {}) do
       add(ctx, reply, task)

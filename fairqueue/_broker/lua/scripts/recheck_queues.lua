@@ -3,10 +3,12 @@
 -- Arguments: the reason, which is '' for the policy itself; the queues.
 local queues = require('records.queue')
 local commit = require('life.commit')
+local copies = require('upkeep.copies')
 local passes = require('upkeep.passes')
 
 return function(ctx, args)
   local reason = args[1] == '' and ctx.rules.policy or args[1]
+  copies.note_policy(ctx)
   for at = 2, #args do
     local q = queues.load(ctx, args[at])
     if q.is_busy and q.rechecked_for ~= reason then

@@ -5,13 +5,16 @@ local keys = require('call.keys')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local settings = require('fairness.settings')
+local route = require('flow.route')
 local commit = require('life.commit')
 
 return function(ctx, args)
   local tenant, page = args[1], redis.call('ZSCAN', ctx.keys.busy, args[2], 'COUNT', '40')
   for i = 1, #page[2], 2 do
     if redis.call('HEXISTS', keys.queue(ctx, page[2][i]), tenant) == 1 then
-      settings.recheck(ctx, tenants.load(ctx, queues.load(ctx, page[2][i]), tenant))
+      local t = tenants.load(ctx, queues.load(ctx, page[2][i]), tenant)
+      settings.recheck(ctx, t)
+      route.review(ctx, t, 8)
     end
   end
   commit.save_all(ctx)

@@ -16,10 +16,12 @@ local util = require('call.util')
 local queues = require('records.queue')
 local senders = require('records.sender')
 local workers = require('records.worker')
+local serving = require('flow.serving')
 local commit = require('life.commit')
 local dropping = require('life.dropping')
 local groups = require('life.groups')
 local trace = require('life.trace')
+local copies = require('upkeep.copies')
 local liveness = require('upkeep.liveness')
 local reaping = require('upkeep.reaping')
 local repair = require('upkeep.repair')
@@ -62,10 +64,8 @@ local function do_shared_work(ctx, alive, insists)
   end
   repair.shared(ctx)
   trace.look_for_listener(ctx)
-  for _, name in ipairs(ctx.rules.resources) do
-    reaping.reap_holders(ctx, name, alive)
-  end
-  local has_more = senders.forget_old(ctx)
+  local has_more = copies.sweep(ctx, alive)
+  has_more = senders.forget_old(ctx) or has_more
   has_more = dropping.forget_old_revokes(ctx, 200) or has_more
   has_more = subscriptions.forget_unused(ctx) or has_more
   has_more = sweeping.tidy_abandoned(ctx) or has_more
@@ -113,6 +113,7 @@ return function(ctx, args)
   local has_reaped = alive.may_reap and ctx.budget > 0
   again_at = earlier(again_at, take_due_group(ctx))
 
+  serving.catch_up(ctx)
   for _, name in ipairs(insisted) do
     sweeping.insist_on(ctx, name)
   end
@@ -130,7 +131,7 @@ return function(ctx, args)
   end
   has_more = ctx.budget <= 0 or do_shared_work(ctx, alive, insisted[1]) or has_more
 
-  if commit.save_all(ctx) or has_more then
+  if commit.save_all(ctx) or has_more or ctx.resource_timer > 0 and ctx.resource_timer <= ctx.now then
     again_at = ctx.now
   end
   return {

@@ -1,8 +1,10 @@
 -- Adds tasks to a group that has reserved room for them.
--- Arguments: the group's id; how many it has already, so that a repeat adds nothing; then any number of:
--- a task's request, its overflow.
--- Returns 'ok', or 'gone' if the group has expired.
+-- Arguments: the group's id; how many it has already, so that a repeat adds nothing; '1' if its tasks
+-- may be refused; then any number of: a task's request, its overflow.
+-- Returns 'ok', 'gone' if the group has expired, or the refusal of a task that asks for too many tokens.
 local keys = require('call.keys')
+local tasks = require('records.task')
+local admission = require('limits.admission')
 local commit = require('life.commit')
 local groups = require('life.groups')
 
@@ -11,7 +13,13 @@ return function(ctx, args)
   if not groups.keep_open(ctx, groups.load(ctx, args[1])) then
     return 'gone'
   elseif redis.call('LLEN', key) == 2 * args[2] then
-    redis.call('RPUSH', key, unpack(args, 3))
+    for at = 4, args[3] == '1' and #args or 0, 2 do
+      local excess = admission.find_excess_of_tokens(ctx, tasks.from_request(ctx, args[at], args[at + 1], 0))
+      if excess then
+        return admission.reply(ctx, excess)
+      end
+    end
+    redis.call('RPUSH', key, unpack(args, 4))
     commit.save_all(ctx)
   end
   return 'ok'

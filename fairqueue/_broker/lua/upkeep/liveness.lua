@@ -9,7 +9,8 @@ local liveness = {}
 -- renewed, so everybody gets one whole lease before anything is reaped. A clock that is set ahead looks
 -- like such a silence. One that is set back leaves expiries too far ahead, which the caller pulls back.
 --
--- Returns `may_reap`; `silent_since` if this call ended a silence; and `was_set_back` for two leases.
+-- Returns `may_reap`; `silent_since` if this call ended a silence; and `was_set_back` for two leases
+-- after `set_back_at`.
 function liveness.observe(ctx)
   local now, lease = ctx.now, ctx.rules.lease
   local stored = call('HMGET', ctx.keys.meta, '2:beat', '2:grace', '2:set_back')
@@ -24,6 +25,7 @@ function liveness.observe(ctx)
     '2:set_back', util.int(set_back))
   return {
     may_reap = now >= grace, silent_since = was_silent and beat, was_set_back = now - set_back < 2 * lease,
+    set_back_at = set_back,
   }
 end
 

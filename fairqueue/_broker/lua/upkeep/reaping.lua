@@ -1,9 +1,6 @@
--- Ends the leases of workers and `fq.slot` callers that have stopped renewing them.
-local keys = require('call.keys')
+-- Ends the leases of workers that have stopped renewing them.
 local util = require('call.util')
 local workers = require('records.worker')
-local releases = require('resources.releases')
-local resources = require('resources.resource')
 local ending = require('life.ending')
 
 local call = redis.call
@@ -41,24 +38,6 @@ function reaping.reap_workers(ctx)
     reap_worker(ctx, id)
   end
   return ctx.now
-end
-
--- A caller has no lease but its place among the holders. `alive` is from `upkeep/liveness.lua`.
-function reaping.reap_holders(ctx, name, alive)
-  local holders = keys.resource(ctx, name, 'holders')
-  if alive.was_set_back then
-    util.pull_back(holders, ctx.now + ctx.rules.lease)
-  end
-  -- Callers may come so seldom that each meets a silence. A holder that had lapsed before it is dead.
-  local latest = alive.may_reap and ctx.now or alive.silent_since
-  for _, holder in ipairs(latest and util.members_up_to(holders, latest, 20) or {}) do
-    if workers.is_leased(ctx, holder, latest) then
-      -- A task keeps its resource for as long as its lease, which any call of its worker extends.
-      call('ZADD', holders, util.int(ctx.now + ctx.rules.lease), holder)
-    else
-      releases.release(ctx, resources.load(ctx, name), holder, { outcome = 'lapsed' })
-    end
-  end
 end
 
 return reaping

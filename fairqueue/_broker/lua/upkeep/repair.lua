@@ -5,6 +5,7 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local index = require('fairness.index')
+local route = require('flow.route')
 
 local call = redis.call
 
@@ -18,6 +19,9 @@ function repair.shared(ctx)
   end
   if not ctx.has_subscriptions and call('EXISTS', ctx.keys.subscriptions) == 1 then
     call('HSET', ctx.keys.meta, '2:subscriptions', '1')
+  end
+  if not ctx.has_resource_overrides and call('EXISTS', ctx.keys.resource_overrides) == 1 then
+    call('HSET', ctx.keys.meta, '2:resource_overrides', '1')
   end
   if call('EXISTS', ctx.keys.revoked) == 1 then
     call('HSET', ctx.keys.meta, '2:revokes', '1')
@@ -37,7 +41,6 @@ local function relist(t)
   list(keys.ready(key, ''), t.listed_rank, tenants.UNLISTED)
   for line, account in pairs(t.extra.lines or {}) do
     list(keys.ready(key, line), account.rank, tenants.UNLISTED)
-    list(keys.resource_use(key, line), account.use_rank, tenants.UNLISTED)
   end
   list(keys.of_queue(key, 'at-share'), t.listed_share, 0)
   list(keys.of_queue(key, 'oldest'), t.listed_oldest, 0)
@@ -65,6 +68,7 @@ local function repair_tenant(ctx, t, exists, has_reaped)
     write_off(t, 'staged')
     if not exists.schedule then
       write_off(t, 'scheduled', true)
+      t.extra.debounce, t.extra.pushback = nil, nil
     end
   end
   if not exists.reports then
@@ -73,6 +77,7 @@ local function repair_tenant(ctx, t, exists, has_reaped)
   if t.queued + t.scheduled + t.staged + t.unreported == 0 then
     write_off(t, 'bytes')
   end
+  route.review(ctx, t, 1)
   if not t.is_placed then
     index.place(ctx, t)
   end

@@ -10,7 +10,7 @@ return function(ctx)
     local stored = call('EXISTS', keys.resource(ctx, name)) == 0 and call('GET', key)
     if stored then
       local state, controller = cjson.decode(stored), call('GET', key .. ':controller')
-      state.line, state.patience = {}, {}
+      state.line, state.patience = nil, nil
       call('SET', keys.resource(ctx, name), cjson.encode(state))
       if controller then
         call('SET', keys.resource(ctx, name, 'controller'), controller)
