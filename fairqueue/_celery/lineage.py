@@ -14,11 +14,11 @@ from typing import Any, Literal, NamedTuple
 
 from fairqueue._broker.tasks import Item
 from fairqueue._hooks.app import running_requests
+from fairqueue._transport.envelope import CHORD_UNLOCK as CHORD_UNLOCK
 from fairqueue._transport.envelope import METADATA
 
 Kind = Literal["new", "link", "errback", "body", "replacement", "retry"]
 NO_RESULT = object()
-CHORD_UNLOCK = "celery.chord_unlock"
 
 
 class Parent(NamedTuple):

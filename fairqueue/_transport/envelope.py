@@ -30,12 +30,12 @@ Message = dict[str, Any]
 # The property that carries a task's tenant, cost and deadline to its worker. Celery copies
 # headers into retries, and leaves properties alone.
 METADATA = "fairqueue"
+CHORD_UNLOCK = "celery.chord_unlock"
 
 _JSON = ["application/json", "utf-8"]
 _USUAL_ENDING = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
 _NO_ARGUMENTS = b"[[], {}"
 _REPRS = ("argsrepr", "kwargsrepr")
-_CHORD_UNLOCK = "celery.chord_unlock"
 _USUAL_HEADERS: dict[str, Any] = {
     "lang": "py",
     "shadow": None,
@@ -55,7 +55,6 @@ _USUAL_HEADERS: dict[str, Any] = {
 _UNUSUAL = object()
 _encode = kombu_json.JSONEncoder(separators=(",", ":")).encode
 _quote = json.encoder.encode_basestring_ascii
-_last_front: tuple[list[Any], bytes] = [], b""
 
 
 def _usual_headers(task_id: str, name: str) -> dict[str, Any]:
@@ -100,7 +99,7 @@ def read_canvas(task: NewTask, body: Any) -> None:
     A receiver of `task_revoked` is given the arguments, and may need them to free a lock.
     """
     is_listened_for = bool(signals.task_revoked.receivers)
-    if isinstance(body, list | tuple) and task.name != _CHORD_UNLOCK and not is_listened_for:
+    if isinstance(body, list | tuple) and task.name != CHORD_UNLOCK and not is_listened_for:
         linked = body[2] or {}
         task.needs_body = bool(linked.get("chain") or linked.get("chord"))
 
@@ -135,21 +134,9 @@ def pack(message: Message, task: NewTask) -> None:
     own, ending = _without(headers, usual), ""
     for key in _REPRS:
         ending += f",{_quote(own.pop(key))}" if isinstance(own.get(key), str) else ",0"
-    front = _front([kind, own, properties, sorted(usual.keys() - headers.keys())])
+    front = _encode([kind, own, properties, sorted(usual.keys() - headers.keys())])[:-1].encode()
     task.payload = b"%b%b]\n%b" % (front, ending.removesuffix(",0").encode(), body)
     task.kept = 0 if task.needs_body else len(front)
-
-
-def _front(parts: list[Any]) -> bytes:
-    """The line up to the reprs. Most of a process's tasks have the same, so the last is kept."""
-    global _last_front
-    last_parts, front = _last_front
-    if parts != last_parts:
-        front = _encode(parts)[:-1].encode()
-        # Anything but text could change later, or equal a value that is written otherwise.
-        if all(type(value) is str for part in parts[1:3] for value in part.values()):
-            _last_front = parts, front
-    return front
 
 
 def pack_unreadable(raw: bytes) -> bytes:
