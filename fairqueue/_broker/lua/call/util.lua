@@ -23,6 +23,14 @@ function util.members_up_to(key, score, most)
   return call('ZRANGEBYSCORE', key, '-inf', format('%d', score), 'LIMIT', '0', format('%d', most))
 end
 
+-- Where a scan goes on, or '' at its end. The page is read again if the budget ran out on it.
+function util.cursor_after(ctx, page, cursor)
+  if ctx.budget <= 0 then
+    return cursor
+  end
+  return page[1] == '0' and '' or page[1]
+end
+
 -- Lowers some of the scores that are above `latest`. Returns true if there may be more.
 function util.pull_back(key, latest)
   local members = call('ZRANGEBYSCORE', key, format('(%d', latest), '+inf', 'LIMIT', '0', '50')

@@ -121,10 +121,8 @@ local function may_let_in(ctx, state, run)
     return false
   elseif not run or stop_reason(ctx, state, run) then
     return true
-  elseif run.state.barrier then
-    return run.state.active == 0 or (state.total - state.left) % run.state.width > 0
   end
-  return run.state.active < run.state.width
+  return runs.has_room(run.state, state.left)
 end
 
 local function let_in_next(ctx, group, run)

@@ -50,6 +50,14 @@ function runs.stop_reason(ctx, state)
   end
 end
 
+-- Whether the width lets another item in, with `left` still outside. A barrier lets them in by waves.
+function runs.has_room(state, left)
+  if state.barrier then
+    return state.active == 0 or (state.total - left) % state.width > 0
+  end
+  return state.active < state.width
+end
+
 function runs.settle(ctx, run, position, result)
   local state, key = run.state, keys.run(ctx, run.id, 'items')
   local before = call('HGET', key, position)

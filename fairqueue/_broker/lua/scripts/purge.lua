@@ -4,6 +4,7 @@
 -- Returns {how many of those it revoked, then the cursors over groups, tenants and the schedule}.
 -- A cursor is '' when its pass is complete.
 local keys = require('call.keys')
+local util = require('call.util')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
@@ -24,14 +25,6 @@ local function revoke(ctx, t, task)
   dropping.drop(ctx, t, task, 'revoked')
 end
 
--- The page is read again if the budget ran out on it.
-local function cursor_after(ctx, page, cursor)
-  if ctx.budget <= 0 then
-    return cursor
-  end
-  return page[1] == '0' and '' or page[1]
-end
-
 local function cancel_groups(ctx, q, tenant, cursor)
   local page = call('ZSCAN', ctx.keys.groups, cursor, 'COUNT', '20')
   for i = 1, #page[2], 2 do
@@ -47,7 +40,7 @@ local function cancel_groups(ctx, q, tenant, cursor)
       end
     end
   end
-  return cursor_after(ctx, page, cursor)
+  return util.cursor_after(ctx, page, cursor)
 end
 
 local function empty_lanes(ctx, q, tenant, cursor)
@@ -65,7 +58,7 @@ local function empty_lanes(ctx, q, tenant, cursor)
       end
     end
   end
-  return cursor_after(ctx, page, cursor)
+  return util.cursor_after(ctx, page, cursor)
 end
 
 local function empty_schedule(ctx, q, tenant, cursor)
@@ -79,7 +72,7 @@ local function empty_schedule(ctx, q, tenant, cursor)
       end)
     end
   end
-  return cursor_after(ctx, page, cursor)
+  return util.cursor_after(ctx, page, cursor)
 end
 
 return function(ctx, args)

@@ -36,10 +36,8 @@ local function may_let_in(ctx, state)
     return false
   elseif not state.width or runs.stop_reason(ctx, state) then
     return true
-  elseif state.barrier then
-    return state.active == 0 or (state.total - state.left) % state.width > 0
   end
-  return state.active < state.width
+  return runs.has_room(state, state.left)
 end
 
 local function let_in(ctx, text, state)
@@ -102,9 +100,7 @@ return function(ctx, args)
       call('ZREM', key, id)
     end
   end
-  if ctx.budget > 0 then
-    cursor = page[1] == '0' and '' or page[1]
-  end
+  cursor = util.cursor_after(ctx, page, cursor)
   layout1.save(ctx)
   commit.save_all(ctx)
   return { moved, cursor }

@@ -131,17 +131,16 @@ return function(ctx, args)
   local moved = move_reports(ctx, old, q) + move_schedule(ctx, old)
   local page = call('HSCAN', old.key .. ':tenants', cursor, 'COUNT', '20')
   for i = 1, #page[2], 2 do
-    if ctx.budget > 0 then
+    local budget = ctx.budget
+    if budget > 0 then
       local tenant = layout1.load_tenant(ctx, old, page[2][i])
       if not next(tenant.state.lanes) then
-        ctx.budget = ctx.budget + 3 -- Or a page of tenants that are done could use the whole budget.
+        ctx.budget = budget -- Or a page of tenants that are done could use the whole budget.
       end
       moved = moved + move_lanes(ctx, tenant)
     end
   end
-  if ctx.budget > 0 then
-    cursor = page[1] == '0' and '' or page[1]
-  end
+  cursor = util.cursor_after(ctx, page, cursor)
   layout1.save(ctx)
   if is_empty(old) then
     fold(ctx, old, q)
