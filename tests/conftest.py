@@ -4,6 +4,7 @@ FAIRQUEUE_TEST_SERVER names another program, such as valkey-server, or "embedded
 With CI=true, a missing server is an error.
 """
 
+import gc
 import os
 
 import pytest
@@ -21,6 +22,12 @@ def pytest_configure(config):
 
 def pytest_report_header(config):
     return f"broker: {PROGRAM or 'embedded (fakeredis)'}"
+
+
+def pytest_collection_finish():
+    """Each fleet ends with a full collection, which need not walk every imported module."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from pathlib import Path
 import redis
 from kombu import pools
 
+from tests.support import nursery
 from tests.support.tasks import build
 from tests.support.waiting import wait_for
 
@@ -22,8 +23,11 @@ APP = "tests.support.app"
 class Process:
     """A process in a group of its own, so that its children can be signalled with it."""
 
-    def __init__(self, command, env, log):
+    def __init__(self, command, env, log, *, may_fork=False):
         self.log_path = log
+        if may_fork and nursery.can_start(command):
+            self.popen = nursery.start(command, env, log.parent, log)
+            return
         with open(log, "w") as output:
             self.popen = subprocess.Popen(
                 command,
@@ -107,7 +111,8 @@ class Fleet:
 
     def spawn(self, *python_arguments, **settings):
         log = self.folder / f"process-{len(self.processes)}.log"
-        process = Process([sys.executable, *python_arguments], self.env(**settings), log)
+        command = [sys.executable, *python_arguments]
+        process = Process(command, self.env(**settings), log, may_fork=True)
         self.processes.append(process)
         return process
 
