@@ -1,5 +1,7 @@
 # Each target makes the environment that it needs, in .venv.
 PYTHON ?= python3
+# More than the cores, since many tests wait for a lease or a countdown.
+WORKERS ?= 5
 BIN := .venv/bin
 
 .PHONY: demo test lint docs compat chaos bench
@@ -17,7 +19,7 @@ demo: .venv/with-demo
 	$(BIN)/fairqueue demo
 
 test: .venv/with-test
-	$(BIN)/python -m pytest -q -n 3 $(ARGS)
+	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
 
 lint: .venv/with-dev
 	$(BIN)/ruff check .
