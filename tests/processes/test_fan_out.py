@@ -147,6 +147,7 @@ def test_a_run_is_admitted_whole_or_refused_whole(fleet):
 
 
 @pytest.mark.real_redis
+@pytest.mark.timeout(300)
 def test_the_caller_keeps_nothing_for_each_item(fleet):
     tasks, sizes = fleet.setup(), []
 

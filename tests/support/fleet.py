@@ -26,7 +26,7 @@ class Process:
     def __init__(self, command, env, log, *, may_fork=False):
         self.log_path = log
         if may_fork and nursery.can_start(command):
-            self.popen = nursery.start(command, env, log.parent, log)
+            self.popen = nursery.start(command, env, log.parent, log, log)
             return
         with open(log, "w") as output:
             self.popen = subprocess.Popen(
@@ -133,11 +133,10 @@ class Fleet:
         started = [self.worker(*options, wait=False, **settings) for _ in range(count)]
         return [process.wait_until_ready() for process in started]
 
-    def run(self, module, *arguments, **options):
+    def run(self, module, *arguments):
         """Runs the `celery` or the `fairqueue` command on the app, to its end."""
         command = [sys.executable, "-m", module, "-A", APP, *arguments]
-        options = {"capture_output": True, "text": True, "timeout": 90, **options}
-        return subprocess.run(command, env=self.env(), cwd=self.folder, **options)
+        return nursery.run(command, self.env(), self.folder, timeout=90)
 
     def release(self, name):
         (self.folder / f"{name}.released").touch()

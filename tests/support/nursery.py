@@ -1,8 +1,8 @@
 """Starts Python processes by forking one that has already imported Celery and fairqueue.
 
 Those imports are nine tenths of what starting a worker costs. A forked process has its own session,
-environment, folder and output, builds its own app, and exits as any other does. `Fleet.run`, the
-examples, the docs' samples, the demo and the chaos run start theirs afresh, so that is tested too.
+environment, folder and output, builds its own app, and exits as any other does. The examples, the
+docs' samples, the demo and the chaos run start theirs afresh, so that way is tested too.
 """
 
 import atexit
@@ -16,6 +16,7 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 import types
@@ -42,16 +43,32 @@ def can_start(command):
     return is_python and "gevent" not in str(command) and "PYTEST_CURRENT_TEST" in os.environ
 
 
-def start(command, env, folder, log):
-    log.write_bytes(b"")
-    status = log.with_suffix(".status")
+def start(command, env, folder, stdout, stderr):
+    """`stdout` and `stderr` are paths, and may be the same."""
+    for path in (stdout, stderr):
+        path.write_bytes(b"")
+    status = stdout.with_suffix(".status")
     status.unlink(missing_ok=True)
-    request = {"arguments": command[1:], "env": env, "folder": folder, "log": log, "status": status}
+    request = {"arguments": command[1:], "env": env, "folder": folder, "status": status}
+    request["outputs"] = stdout, stderr
     early = frozenset((name, value) for name, value in env.items() if name.startswith(READ_EARLY))
     with _asking:
         nursery = _nursery(early)
         print(json.dumps(request, default=str), file=nursery.stdin, flush=True)
         return Forked(command, int(nursery.stdout.readline()), status)
+
+
+def run(command, env, folder, timeout):
+    """Like `subprocess.run`, with the output captured as text."""
+    with tempfile.TemporaryDirectory() as scratch:
+        outputs = Path(scratch, "stdout"), Path(scratch, "stderr")
+        process = start(command, env, folder, *outputs)
+        try:
+            process.wait(timeout)
+        finally:
+            process.kill()
+        texts = (path.read_text() for path in outputs)
+        return subprocess.CompletedProcess(command, process.returncode, *texts)
 
 
 @functools.cache
@@ -126,8 +143,8 @@ def _serve():
     sys.exit()
 
 
-def _become(arguments, env, folder, log, status):
-    for number, path in enumerate([os.devnull, log, log]):
+def _become(arguments, env, folder, outputs, status):
+    for number, path in enumerate([os.devnull, *outputs]):
         os.dup2(opened := os.open(path, os.O_RDWR | os.O_APPEND), number)
         os.close(opened)
     os.chdir(folder)
