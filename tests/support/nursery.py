@@ -82,7 +82,7 @@ def _nursery(variables):
         text=True,
         start_new_session=True,
     )
-    atexit.register(process.stdin.close)
+    atexit.register(process.communicate)  # That ends its input, and waits for it.
     return process
 
 
