@@ -1,4 +1,4 @@
-"""The scripts' own cost in Redis: with a million tenants, a thousand workers, and huge jobs."""
+"""The scripts' own cost in Redis: with a million tenants or keys, a thousand workers, and huge jobs."""
 
 import argparse
 import itertools
@@ -8,7 +8,7 @@ import time
 import redis
 
 from benchmarks.cost import spent_us
-from benchmarks.rig import compare, real_server
+from benchmarks.rig import compare, real_server, report, take_turns
 from fairqueue import Policy
 from fairqueue._broker import admin, inspector, leasing, reports
 from fairqueue._broker.broker import Broker
@@ -20,7 +20,11 @@ from fairqueue._broker.tasks import NewTask
 from fairqueue._broker.upgrade.mover import Mover
 from fairqueue._celery.worker.heartbeat import beats_a_renewal, chores_pace, pace_in_fleet_of
 
-POLICY = Policy(defaults={"max_queued": "unlimited"}, queues={"q": {"max_queued": 10**7}})
+POLICY = Policy(
+    defaults={"max_queued": "unlimited"},
+    queues={"q": {"max_queued": 10**7}},
+    resources={"host": {"limit": 2}},
+)
 SMALL, LARGE = b"x" * 150, b"x" * 10**6
 SLOTS = 4
 
@@ -46,6 +50,24 @@ class Scheduler:
         batch.add(NewTask(queue, one, next(ids), "job", payload, 100, **options) for one in tenants)
         assert batch.commit(self.broker) is None
 
+    def publish_with_keys(self, needs):
+        """Each is a tenant, resources and a flow."""
+        batch = Batch(whole=True)
+        batch.add(
+            NewTask(
+                "q",
+                tenant,
+                f"{next(self._numbers):036}",
+                "job",
+                SMALL,
+                100,
+                resources=resources,
+                flow=flow,
+            )
+            for tenant, resources, flow in needs
+        )
+        assert batch.commit(self.broker) is None
+
     def fill(self, tenants, each):
         names = (f"tenant{number // each}" for number in range(tenants * each))
         while part := list(itertools.islice(names, 40 * each)):
@@ -63,7 +85,7 @@ class Scheduler:
         held, before = self.fetch(1, (), queues), spent_us(self.redis)[1]
         for _ in range(tasks):
             held = self.fetch(1, held, queues)
-            self.publish(task.tenant for task in held.values())
+            self.publish_with_keys((t.tenant, t.resources, t.flow) for t in held.values())
         took_us = spent_us(self.redis)[1] - before
         self.fetch(0, held, ())
         return took_us / tasks
@@ -108,6 +130,52 @@ def tenants(first, second, options):
         list(schedulers),
         options.rounds,
     )
+
+
+KINDS_OF_KEY = {
+    "a resource's key": lambda key: ("host", {"keys": {"host": key}}),
+    "ordered_by": lambda key: ("", {"order": key}),
+    "unique_by": lambda key: ("", {"unique": key, "merges": True}),
+}
+
+
+def _with_keys(server, needs_of, count, each):
+    scheduler = Scheduler(server)
+    numbers = (number % count for number in range(count * each))
+    while part := list(itertools.islice(numbers, 4000)):
+        scheduler.publish_with_keys((f"tenant{n % 10}", *needs_of(f"key{n}")) for n in part)
+    return scheduler
+
+
+def keys(first, second, options):
+    with real_server() as third:
+        plain = Scheduler(third)
+        plain.fill(10, 1000)
+        for kind, needs_of in KINDS_OF_KEY.items():
+            schedulers = {
+                f"{options.keys:,} keys": _with_keys(first, needs_of, options.keys, 1),
+                "10 keys": _with_keys(second, needs_of, 10, 1 if kind == "unique_by" else 1000),
+                "a plain task": plain,
+            }
+            results = take_turns(
+                lambda name, of=schedulers: of[name].microseconds_per_task(),
+                list(schedulers),
+                options.rounds,
+            )
+            report(f"Script time for a task with {kind}, µs", results)
+            report("The same", {name: results[name] for name in ("10 keys", "a plain task")})
+
+
+def idle_keys(server, _second, _options):
+    print("\nRedis's keys, and the bytes that they take, after tasks with 10 and with 50,000 keys")
+    for kind, needs_of in KINDS_OF_KEY.items():
+        left = []
+        for count in (10, 50_000):
+            scheduler = _with_keys(server, needs_of, count, 1)
+            scheduler.run_all()
+            names = scheduler.redis.keys()
+            left.append(f"{len(names)} of {sum(map(scheduler.redis.memory_usage, names)):,} bytes")
+        print(f"  {kind:<32}{', and '.join(left)}", flush=True)
 
 
 def queues(first, second, options):
@@ -203,13 +271,14 @@ def longest(server, _second, _options):
         scheduler.longest(title, work)
 
 
-PARTS = {part.__name__: part for part in (longest, upkeep, queues, tenants)}
+PARTS = {part.__name__: part for part in (longest, upkeep, queues, tenants, keys, idle_keys)}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument("--tenants", type=int, default=1_000_000)
+    parser.add_argument("--keys", type=int, default=1_000_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with real_server() as first, real_server() as second:

@@ -13,7 +13,7 @@ from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.leasing import Ending
 from fairqueue._broker.publishing import Batch
 from fairqueue._policy.model import TenantPolicy
-from tests.support.virtual import scaled
+from tests.support.virtual import on, scaled
 
 TENANTS, QUEUES, WORKERS = "abcd", "qr", "xyz"
 TENANT_BOUND, QUEUE_BOUND, MOST_RUNNING, LIMIT = 12, 30, 3, 2
@@ -41,7 +41,10 @@ class Callers:
             defaults={"max_queued": TENANT_BOUND, "max_running": MOST_RUNNING},
             tenants={"d": {"rate": "5/s", "on_limit": "defer"}},
             queues={queue: {"max_queued": QUEUE_BOUND} for queue in QUEUES},
-            resources={"llm": {"limit": LIMIT}},
+            resources={
+                "llm": {"limit": LIMIT},
+                "host": {"limit": LIMIT, "rate": "5/s", "breaker": {"min_calls": 2, "cooldown": 2}},
+            },
         )
         self.run, self.fault = world.broker.run, None
         world.broker.run = self.run_with_fault
@@ -64,6 +67,18 @@ class Callers:
         record = self.world.tenant(tenant, queue) if tenant else self.world.queue(queue)
         return sum(record[figure] for figure in SUMS[:4])
 
+    def draw_needs(self, may_merge):
+        choice = self.draw.choice
+        needs = choice([{}, {}, on(llm=None), on(host=choice("xy")), on(llm=None, host="x")])
+        keys = choice(
+            [{}, {}, {"order": choice("op")}, {"unique": "u"}, {"order": "o", "unique": "v"}]
+        )
+        if may_merge and "unique" in keys:
+            keys |= choice([{}, {"debounce": 300, "max_debounce": 900}]) | {"merges": True}
+        return needs | {
+            "flow": needs.get("flow", {}) | keys | choice([{}, {}, {}, {"is_retry": True}])
+        }
+
     def publish(self):
         world, draw = self.world, self.draw
         queue, size = draw.choice(QUEUES), draw.choice([1, 1, 1, 4])
@@ -76,7 +91,7 @@ class Callers:
                 eta=draw.choice([None, None, world.t + 2]),
                 by=draw.choice([None, None, world.t + 1, world.t + 5]),
                 priority=draw.choice([0, 0, 3]),
-                resources=draw.choice(["", "", "llm"]),
+                **self.draw_needs(may_merge=size == 1 and not run),
                 payload=bytes(draw.choice([10, 2000])),
                 kept=draw.choice([0, 5]),
                 item=run and runs.item_of(run.run_id, number),
@@ -93,6 +108,8 @@ class Callers:
         if verdict:
             batch.discard(world.broker)
             return
+        if batch.merged_into:
+            return
         self.accepted += size
         # Tasks that return to a queue may take it past its bound, but a publish never does.
         assert self.holdings(queue) <= QUEUE_BOUND
@@ -100,6 +117,9 @@ class Callers:
 
     def fetch(self):
         world, worker, free = self.world, self.draw.choice(WORKERS), self.draw.randint(1, 3)
+        # A fetch extends its worker's leases, and a worker that is so alive renews them too.
+        self.renew([worker])
+        self.give_back_unknown(worker)
         self.fault = self.draw.choice([None] * 6 + ["reply lost", "delayed"])
         first = world.next_lease
         try:
@@ -108,14 +128,20 @@ class Callers:
             leases = (leasing.lease_id(worker, first + n) for n in range(free))
             world.fetch(0, "", [Ending(lease, "unstarted") for lease in leases], worker)
 
+    def give_back_unknown(self, worker):
+        numbers = self.world.redis.hkeys(self.world.key(f"leases:{worker}"))
+        leases = {leasing.lease_id(worker, int(number)) for number in numbers if number != b"*"}
+        unknown = sorted(leases - {task.lease for task in self.running})
+        self.world.fetch(0, "", [Ending(lease, "unstarted") for lease in unknown], worker)
+
     def finish(self):
         if self.running:
             task = self.running.pop(self.draw.randrange(len(self.running)))
             ending = Ending(task.lease, self.draw.choice(OUTCOMES), self.draw.randint(0, 10**6), 50)
             self.world.fetch(0, "", [ending], task.worker)
 
-    def renew(self):
-        alive = self.draw.sample(WORKERS, 2)
+    def renew(self, workers=None):
+        alive = workers or self.draw.sample(WORKERS, 2)
         self.world.renew(*(t._replace(at=self.world.t) for t in self.running if t.worker in alive))
 
     def repeat(self):
@@ -144,7 +170,8 @@ class Callers:
 
     def check(self):
         world = self.world
-        assert world.redis.zcard(world.key("r:llm:holders")) <= LIMIT
+        for copy in ("llm", "host=x", "host=y"):
+            assert world.redis.zcard(world.key(f"r:{copy}:holders")) <= LIMIT
         for queue in QUEUES:
             world.assert_balanced(queue)
             total, tenants = world.queue(queue), world.tenants(TENANTS, queue)

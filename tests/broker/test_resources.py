@@ -161,11 +161,10 @@ def test_a_dead_waiter_loses_its_place(world):
 
 def call(world, outcome, detail=""):
     """Runs one task as soon as it can start."""
-    while not (started := world.start()):
-        world.t += world.fetched.again_in_s
+    task = world.start_when_possible()
     world.t += 0.01
-    world.finish(*started, outcome=outcome, detail=detail)
-    return started[0]
+    world.finish(task, outcome=outcome, detail=detail)
+    return task
 
 
 @short

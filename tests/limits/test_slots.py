@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from fairqueue import Overloaded, PolicyError, Pushback
-from fairqueue._limits.slots import outcome_of
+from fairqueue._limits.outcomes import outcome_of
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.short

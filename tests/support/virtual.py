@@ -14,6 +14,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
 from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
 from fairqueue._broker.local import local_server
+from fairqueue._broker.names import escape_once, resource_set
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.rules import TaskFacts, ms
 from fairqueue._broker.tasks import NewTask, StoredTask
@@ -23,7 +24,15 @@ from tests.support.servers import PROGRAM
 EPOCH = 1_800_000_000
 # The keys that a drained broker may keep for ever: none is about one task or one tenant.
 SHARED_KEYS = ("meta", "workers", "overrides", "paused", "dead", "dead-times")
-LASTING_KEYS = ("queues", "busy", "senders", "revoked", "rule-times", "rules-by-policy")
+LASTING_KEYS = (
+    "queues",
+    "busy",
+    "senders",
+    "revoked",
+    "rule-times",
+    "rules-by-policy",
+    "resource-overrides",
+)
 QUEUE_SUMS = (
     "queued", "scheduled", "staged", "unreported", "running", "held", "bytes", "gaps",
     "waiting_tenants", "at_share",
@@ -35,6 +44,12 @@ BOTH_LAYOUTS = (*SHARED_KEYS, "batch:", "rate:", "quota:", "deferred:")
 def scaled(real, embedded):
     """A size for a real server, or a smaller one for the embedded broker."""
     return real if PROGRAM else embedded
+
+
+def on(**keys):
+    """The fields of a task that needs these resources, each under a key or None."""
+    texts = {name: escape_once("" if key is None else str(key)) for name, key in keys.items()}
+    return {"resources": resource_set(keys), "flow": {"keys": texts}}
 
 
 class Started(NamedTuple):
@@ -125,6 +140,12 @@ class World:
             if len(started) == free or (self.fetched.again_in_s != 0 and len(got) < asked):
                 return started
         raise AssertionError("the broker asks for fetch after fetch")
+
+    def start_when_possible(self):
+        """One task, as soon as time alone lets one start."""
+        while not (started := self.start()):
+            self.t += self.fetched.again_in_s
+        return started[0]
 
     def ending(self, task, outcome="succeeded", detail=""):
         return Ending(task.lease, outcome, round((self.t - task.at) * 1e6), detail)
@@ -219,6 +240,8 @@ class World:
             queue = self.queue(name)
             assert {figure: queue[figure] for figure in QUEUE_SUMS if queue[figure]} == {}
             assert self.redis.hkeys(self.key(f"q:{name}")) in ([], [b"*"])
+            counts = records.take_snapshot(self.broker, name, 0, 1).counts
+            assert not any(count for key, count in counts.items() if key.startswith("waiting:"))
             allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
         # A worker's own record lasts until one lease after its last call.
         for worker in self.redis.zrange(self.key("lease-times"), 0, -1):
@@ -235,8 +258,9 @@ class Pool:
 
     _numbers = itertools.count()
 
-    def __init__(self, world, slots, queues="q"):
-        self.world, self.slots, self.queues = world, slots, queues
+    def __init__(self, world, slots, queues="q", ends=lambda task: ()):
+        """`ends` is called as each task ends, and may give its outcome and detail."""
+        self.world, self.slots, self.queues, self.ends = world, slots, queues, ends
         self.running, self.starts, self.worker = {}, [], f"pool{next(self._numbers)}"
 
     @staticmethod
@@ -249,7 +273,7 @@ class Pool:
         for task in ended:
             del self.running[task.lease]
         free = self.slots - len(self.running)
-        endings = map(world.ending, ended)
+        endings = [world.ending(task, *self.ends(task)) for task in ended]
         started = world.start(free, self.queues, endings, worker=self.worker) if free else []
         self.running.update({task.lease: task for task in started})
         self.starts += started
@@ -269,8 +293,8 @@ class Pool:
 class Visitors:
     """Callers who each keep one task in the system, under a new tenant id every time."""
 
-    def __init__(self, world, pool, count, length):
-        self.world, self.pool, self.length = world, pool, length
+    def __init__(self, world, pool, count, length, **fields):
+        self.world, self.pool, self.length, self._fields = world, pool, length, fields
         self.tenant_of = "visitor{}".format
         self._count, self._numbers, self._seen = count, itertools.count(), 0
         self._waiting, self._running = set(), set()
@@ -280,7 +304,8 @@ class Visitors:
         self._seen, self._waiting = len(self.pool.starts), self._waiting - started
         self._running = (self._running | started) & {t.id for t in self.pool.running.values()}
         while len(self._waiting) + len(self._running) < self._count:
-            task = self.world.new_task(self.tenant_of(next(self._numbers)), self.length())
+            tenant = self.tenant_of(next(self._numbers))
+            task = self.world.new_task(tenant, self.length(), **self._fields)
             assert self.world.publish([task]) is None
             self._waiting.add(task.task_id)
 

@@ -164,7 +164,7 @@ end
 function needs.wake(ctx, s, r)
   stop_waiting(ctx, s)
   s.state.since = ctx.now
-  wait_at(ctx, s, r)
+  wait_at(ctx, s, r, nil, r.state.ramp) -- The tenants keep their order, so that probes rotate among them.
 end
 
 -- Lists a waiting strand again, with its tenant's weight as it is now, whatever Redis has evicted.

@@ -22,9 +22,7 @@ local runs = require('life.runs')
 
 local byte, sub, max = string.byte, string.sub, math.max
 
--- What a tenant pays for a task that is chosen and has to wait after all. If that were free, one with very
--- many such tasks would be chosen until they had all been seen to.
-local VAIN_CHOICE_US = 1000
+local MOST_VAIN_CHOICES = 8
 
 local starting = {}
 
@@ -52,6 +50,15 @@ local function choose_lane(t, worker)
   return best
 end
 
+-- A task that is chosen may have to wait after all, which costs its tenant nothing. So a tenant that has
+-- many of those stands aside for a millisecond, or it would be chosen until they had all been seen to.
+local function note_vain_choice(ctx, t)
+  ctx.vain_choices = (ctx.vain_choices or 0) + 1
+  if ctx.vain_choices > MOST_VAIN_CHOICES and t.q.main_line.count > 1 then
+    t.held_until = ctx.now + 1
+  end
+end
+
 local function pop_if_it_has_room(ctx, t, lane, from_tail)
   if tenants.is_lane_of_strands(lane) then
     local s = strands.first_in(ctx, t, lane)
@@ -65,7 +72,7 @@ local function pop_if_it_has_room(ctx, t, lane, from_tail)
     end
     route.enter(ctx, t, task) -- A list that is named for resources only feeds their strand.
   end
-  clock.bill(t, VAIN_CHOICE_US)
+  note_vain_choice(ctx, t)
 end
 
 -- Takes the tenant's next task, or else changes the tenant so that it is not chosen in vain again.

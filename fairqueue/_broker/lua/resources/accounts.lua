@@ -3,11 +3,11 @@
 -- A tenant's `used` is the seconds of the copy's capacity that it has taken, over its weight. What
 -- counts is whatever the copy is short of (`scarce`): its tokens, its starts, or time in its slots.
 -- The copy's `clock` moves with the mean of those who wait, and a tenant that starts to wait is lifted to
--- it. So idleness earns no credit, and a stream of new ids cannot keep the clock still.
+-- about there. So idleness earns no credit, and a stream of new ids cannot keep the clock still.
 --
 -- An account is JSON:
 --   used, weight, running, is_waiting
---   held_until, pushed_at            see `resources/pushback.lua`
+--   held_until, pushed_at, holds     see `resources/pushback.lua`
 --   tally, reopens, probed_at        see `resources/breaker.lua`
 --   cleared                          the copy's, when the account was written
 local keys = require('call.keys')
@@ -31,7 +31,7 @@ function accounts.open(ctx, r, tenant)
     account = stored and cjson.decode(stored) or { used = r.state.clock or 0, weight = 1, running = 0 }
     if account.cleared ~= r.state.cleared then
       account.held_until, account.pushed_at, account.tally, account.reopens = nil, nil, nil, nil
-      account.cleared = r.state.cleared
+      account.holds, account.cleared = nil, r.state.cleared
     end
     r.accounts[tenant] = account
   end

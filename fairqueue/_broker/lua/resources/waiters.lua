@@ -15,6 +15,8 @@ local call, int, max = redis.call, util.int, math.max
 
 -- How many of the first tenants are compared by the slots that they hold.
 local COMPARED = 4
+-- What a tenant is owed outlasts a moment in which it did not wait, up to this much of the copy's capacity.
+local MOST_CREDIT_S = 1
 
 local waiters = {}
 
@@ -22,12 +24,12 @@ local function key_of(ctx, r, part, tenant)
   return keys.resource(ctx, r.name, tenant and part .. ':' .. tenant or part)
 end
 
--- `is_backlogged` says that the strand has only just had its last task started, and so keeps its credit.
+-- `is_backlogged` says that the strand has only just had its last task started, and keeps all its credit.
 function waiters.add(ctx, r, t, strand_id, place, is_backlogged)
   local state, account = resources.touch(ctx, r).state, accounts.open(ctx, r, t.id)
   accounts.set_weight(ctx, r, t.id, t.weight)
   if not (account.is_waiting or is_backlogged) then
-    account.used = max(account.used, state.clock or 0)
+    account.used = max(account.used, (state.clock or 0) - MOST_CREDIT_S / t.weight)
   end
   call('ZADD', key_of(ctx, r, 'waiters', t.id), int(place), strand_id)
   local is_new = call('ZADD', key_of(ctx, r, 'waiters'), string.format('%.14g', account.used), t.id) == 1
@@ -83,7 +85,9 @@ function waiters.first(ctx, r)
     r.state.weight = nil
     return nil
   end
-  accounts.move_clock_to(r, accounts.open(ctx, r, tenants[1]))
+  if not resources.stopped_until(ctx, r) then
+    accounts.move_clock_to(r, accounts.open(ctx, r, tenants[1]))
+  end
   local tenant = tenants[2] and first_below_share(ctx, r, tenants) or tenants[1]
   local strand_id = call('ZRANGE', key_of(ctx, r, 'waiters', tenant), '0', '0')[1]
   if not strand_id then
