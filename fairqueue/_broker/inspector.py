@@ -7,9 +7,9 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import Any
+from typing import get_args
 
-from fairqueue._broker import records, stats
+from fairqueue._broker import records, resource_figures, stats, waits
 from fairqueue._broker.admin import Override
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.figures import BUCKETS_MS
@@ -18,7 +18,7 @@ from fairqueue._broker.policies import last_plans
 from fairqueue._broker.rules import ms
 from fairqueue._broker.upgrade import figures as old_figures
 from fairqueue._broker.upgrade.mover import old_queue_names
-from fairqueue._policy.model import ResourcePolicy, TenantPolicy
+from fairqueue._policy.model import TenantPolicy
 
 _FIGURES = ("served", "busy", "refused")
 _PAGE, _TENANTS_A_CALL = 100, 40
@@ -62,6 +62,7 @@ def _totals(counts: Counter[str]) -> stats.Totals:
     plain = ("accepted", "expired", "revoked", "dead", "ejected", "redelivered", "evicted")
     return stats.Totals(
         **{name: counts[name] for name in plain},
+        merged=counts["merged"],
         finished=under("finished:"),
         refused=under("refused:"),
         would_refuse=under("dry_run:"),
@@ -79,6 +80,7 @@ class _QueueReading:
         snapshot = self._snapshot = records.take_snapshot(broker, name, ms(self._alert_age), most)
         self.has_own_work = bool(snapshot.record["queued"] + snapshot.record["scheduled"])
         self._old_tenants: list[str] = []
+        self._records: dict[str, records.Record] = {}
         if is_in_layout_1:
             self._old_tenants = old_figures.add_to_queue(
                 broker, name, snapshot, ms(self._alert_age), most
@@ -127,7 +129,7 @@ class _QueueReading:
             *(("ZMSCORE", key, *ids) for figure in _FIGURES for key in self._recent_keys(figure)),
         )
         for name, state, override, *row in zip(names, states, overrides, *scores, strict=True):
-            recent = _by_figure(row)
+            recent, self._records[name] = _by_figure(row), state
             if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
                 yield name, self._tenant(name, state, Override.parse(override), recent)
 
@@ -141,17 +143,16 @@ class _QueueReading:
         return self._policy._tenant(tenant, override, known).weight or 1
 
     def _tenant(
-        self, name: str, state: dict[str, Any], override: Override, recent: list[int]
+        self, name: str, state: records.Record, override: Override, recent: list[int]
     ) -> stats.TenantStats:
-        lanes, due = dict(state["lanes"] or {}), self._due.get(name, [])
+        due = self._due.get(name, [])
         moved = min(len(due), state["scheduled"])
         is_paused = bool(state["is_paused"] or self.state["is_paused"])
         is_held = is_paused or state["held_until"] > self._now_ms
-        oldest = min([lane["due"] for lane in lanes.values()] + due, default=self._now_ms)
-        resources = {part for lane in lanes for part in lane[1:].lstrip("!").split("+") if part}
+        oldest = min(waits.due_times(state, self._now_ms) + due, default=self._now_ms)
         return stats.TenantStats(
             queued=state["queued"] + moved,
-            held=state["queued"] + moved if is_held else 0,
+            held=state["queued"] + moved if is_held else waits.held_tasks(state, self._now_ms),
             scheduled=state["scheduled"] - moved,
             running=state["running"],
             oldest_age=0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000,
@@ -159,7 +160,8 @@ class _QueueReading:
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["is_capped"]),
-            resources=sorted(map(unescape, resources)),
+            resources=sorted({copy.resource for copy in waits.needed_copies(state)}),
+            waits=waits.of_tenant(state, state["scheduled"] - moved, self._now_ms),
             shed_level=state["shed"] if state["queued"] or state["running"] else 0,
             recent_served=recent[0],
             recent_seconds=recent[1] / 1000,
@@ -177,14 +179,28 @@ class _QueueReading:
                 found.update(itertools.islice(page, full - len(found)))
         return dict(sorted(found.items(), key=lambda row: (-row[1].oldest_age, -row[1].queued)))
 
+    def _holds_itself_up(self, tenant: str) -> bool:
+        """At its own max_running, or behind its own keys, it starts nothing in a healthy queue."""
+        if not (record := self._records.get(tenant)):
+            return False
+        late_from_ms = self._now_ms - ms(self._alert_age)
+        is_unmoved = any(due_ms <= late_from_ms for due_ms in self._due.get(tenant, ()))
+        is_behind_keys = not is_unmoved and waits.is_late_by_its_own_keys(record, late_from_ms)
+        return bool(record["is_capped"]) or is_behind_keys
+
+    def _waiting(self, scheduled: int) -> dict[stats.WaitCause, int]:
+        counts = self._snapshot.counts
+        found = {cause: max(0, counts[f"waiting:{cause}"]) for cause in get_args(stats.WaitCause)}
+        # Those that are due are still counted, until a worker moves them out of the schedule.
+        return found | {cause: min(found[cause], scheduled) for cause in ("debounce", "pushback")}
+
     def _why_late(
-        self, late: int, stalled_for: float, has_worker: bool, oldest: stats.TenantStats | None
+        self, late: int, stalled_for: float, has_worker: bool, oldest: str | None
     ) -> stats.LateCause:
         if not has_worker:
             return "no_worker"
-        # A tenant at its own max_running starts nothing, however healthy the queue is.
-        is_capped = late <= 1 and oldest is not None and oldest.at_max_running
-        if stalled_for >= self._alert_age and not is_capped:
+        is_its_own_doing = late <= 1 and oldest is not None and self._holds_itself_up(oldest)
+        if stalled_for >= self._alert_age and not is_its_own_doing:
             return "stalled"
         return "many_tenants" if late > 1 else "one_tenant"
 
@@ -193,26 +209,37 @@ class _QueueReading:
         ages = {
             name: max(0, self._now_ms - at) / 1000 for name, at in self._snapshot.oldest.items()
         }
-        unmoved = {name: tenants[name] for name in self._due if name in tenants}
+        woken = {
+            name: waits.woken_tasks(self._records[name], self._now_ms)
+            for name, tenant in tenants.items()
+            if not tenant.held_by
+        }
+        # The queue's indexes lack work whose time has come, until a worker has moved it.
+        unmoved = {name: t for name, t in tenants.items() if name in self._due or woken.get(name)}
         late = self._snapshot.late + sum(
             tenant.oldest_age >= self._alert_age > ages.get(name, 0)
             for name, tenant in unmoved.items()
         )
         ages.update((name, tenant.oldest_age) for name, tenant in unmoved.items())
         oldest = None if state["is_paused"] else max(ages, key=ages.__getitem__, default=None)
-        held = state["held"] + sum(min(t.held, len(self._due[n])) for n, t in unmoved.items())
+        held = state["held"] + sum(
+            min(t.held, len(self._due[name])) for name, t in unmoved.items() if t.held_by
+        )
+        held = max(0, held - sum(woken.values()))
+        scheduled = max(0, state["scheduled"] - self._snapshot.due_count)
         queued = state["queued"] + self._snapshot.due_count
         age = ages[oldest] if oldest else 0
         stalled_for = min(age, max(0, self._now_ms - state["started_at"]) / 1000)
-        cause = self._why_late(late, stalled_for, bool(workers), tenants.get(oldest or ""))
+        cause = self._why_late(late, stalled_for, bool(workers), oldest)
         recent = (key for figure in _FIGURES for key in self._recent_keys(figure))
         _, *totals = self._broker.read(*(("ZSCORE", key, _WHOLE_QUEUE) for key in recent))
         served, busy_ms, refused = _by_figure(totals)
         return stats.QueueStats(
             queued=queued,
             held=queued if state["is_paused"] else held,
-            scheduled=max(0, state["scheduled"] - self._snapshot.due_count),
+            scheduled=scheduled,
             running=state["running"],
+            waiting=self._waiting(scheduled),
             queued_bytes=state["bytes"],
             oldest_age=age,
             oldest_tenant=oldest if age else None,
@@ -234,30 +261,6 @@ class _QueueReading:
             totals=_totals(self._snapshot.counts),
             tenants=tenants,
         )
-
-
-def _resource(broker: Broker, name: str, policy: ResourcePolicy) -> stats.ResourceStats:
-    key = broker.keys.resource(name)
-    now_ms, stored, waiting = broker.read(("GET", key), ("ZCARD", f"{key}:waiting"))
-    _, in_use = broker.read(("ZCOUNT", f"{key}:holders", now_ms, "+inf"))
-    old_state, old_in_use, old_waiting = old_figures.resource(broker, name, now_ms)
-    state = json.loads(stored or old_state or "{}")
-    limit, rate = policy.limit, policy.rate.count / policy.rate.period_s if policy.rate else None
-    if policy.adaptive:
-        limit = max(policy.min_limit, min(policy._ceiling, state.get("limit", policy._starts_at)))
-    is_tripped = policy.breaker and "ramp" in state
-    return stats.ResourceStats(
-        limit=limit,
-        in_use=in_use + old_in_use,
-        waiting_callers=waiting + old_waiting,
-        rate=rate and min(rate, state.get("per_second", rate)),
-        pushed_back_for=max(0, state.get("pushed_until", 0) - now_ms) / 1000,
-        breaker="closed"
-        if not is_tripped
-        else "open"
-        if now_ms < state["reopens"]
-        else "half_open",
-    )
 
 
 def overrides(broker: Broker) -> dict[str, Override]:
@@ -306,7 +309,7 @@ def inspect(
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
     return stats.Stats(
         queues=figures,
-        resources={name: _resource(broker, name, r) for name, r in policy.resources.items()},
+        resources={name: resource_figures.of_resource(broker, name) for name in policy.resources},
         workers=sorted(workers, key=lambda worker: worker.hostname),
         dead=dead,
         policies=policies,

@@ -32,7 +32,11 @@ def read_queue(broker: Broker, queue: str) -> Record:
 
 
 def read_tenants(broker: Broker, queue: str, tenants: Sequence[str]) -> list[Record]:
-    return list(map(_parse, broker.run("describe", escape(queue), *map(escape_once, tenants))[1:]))
+    ids = list(map(escape_once, tenants))
+    found: list[Record] = []
+    while len(found) < len(ids):
+        found += map(_parse, broker.run("describe", escape(queue), *ids[len(found) :])[1:])
+    return found
 
 
 def queue_names(broker: Broker) -> list[str]:

@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fairqueue._broker import rules
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.names import Copy
+from fairqueue._broker.names import Copy, escape, escape_once
 from fairqueue._broker.rules import resource_rules
 from fairqueue._policy.model import ResourceOverride
 
 # An override also keeps each key as it was given, under this prefix, to be shown.
 _GIVEN = "given "
-_COPIES_A_CALL, _PAGE = 40, 100
+_COPIES_A_CALL, _PAGE, _MOST_PAGES = 20, 200, 100
 
 
 def _change(
@@ -43,22 +45,49 @@ def reset(broker: Broker, copy: Copy) -> None:
     _change(broker, copy, {}, ResourceOverride.model_fields, clears=True)
 
 
+def _given_in(stored: dict[str, Any]) -> dict[str, Any]:
+    given = (item for item in sorted(stored.items()) if item[0].startswith(_GIVEN))
+    return {key.removeprefix(_GIVEN): it for key, it in given}
+
+
+def read_override(broker: Broker, copy: Copy) -> dict[str, Any]:
+    """The keys of the copy's own override, as they were given."""
+    _, stored = broker.read(("HGET", broker.keys.resource_overrides, copy.name))
+    return _given_in(json.loads(stored or "{}"))
+
+
+class Overrides(NamedTuple):
+    found: dict[Copy, dict[str, Any]]
+    is_all: bool
+
+
+def _pages(broker: Broker, pattern: str) -> Iterator[Overrides]:
+    cursor = None
+    while cursor != b"0":
+        key = broker.keys.resource_overrides
+        _, (cursor, page) = broker.read(
+            ("HSCAN", key, cursor or 0, "MATCH", pattern, "COUNT", _PAGE)
+        )
+        # A field with a space counts a resource's resets.
+        rows = (row for row in zip(page[::2], page[1::2], strict=True) if b" " not in row[0])
+        found = {Copy.parse(name): _given_in(json.loads(stored)) for name, stored in rows}
+        yield Overrides(found, is_all=cursor == b"0")
+
+
 def overrides(broker: Broker) -> dict[Copy, dict[str, Any]]:
-    """Each override's keys, as they were given."""
+    """Every override's keys, as they were given."""
+    return {copy: given for page in _pages(broker, "*") for copy, given in page.found.items()}
+
+
+def some_overrides(broker: Broker, most: int, of_resource: str | None = None) -> Overrides:
+    """Of anything, or of one resource's keys. Any number of keys may have one, so it stops soon."""
+    pages = _pages(broker, f"{escape(of_resource)}=*" if of_resource else "*")
     found: dict[Copy, dict[str, Any]] = {}
-    cursor = b"0"
-    while True:
-        scan = ("HSCAN", broker.keys.resource_overrides, cursor, "COUNT", _PAGE)
-        _, (cursor, page) = broker.read(scan)
-        for name, stored in zip(page[::2], page[1::2], strict=True):
-            if b" " not in name:  # Those count a resource's resets.
-                found[Copy.parse(name)] = _given_in(json.loads(stored))
-        if cursor == b"0":
-            return found
-
-
-def _given_in(rules: dict[str, Any]) -> dict[str, Any]:
-    return {key.removeprefix(_GIVEN): it for key, it in rules.items() if key.startswith(_GIVEN)}
+    for page in itertools.islice(pages, _MOST_PAGES):
+        found |= page.found
+        if len(found) > most:
+            return Overrides(dict(itertools.islice(found.items(), most)), is_all=False)
+    return Overrides(found, page.is_all)
 
 
 class CopyState(NamedTuple):
@@ -74,21 +103,28 @@ class CopyState(NamedTuple):
     waiting_callers: int
     waiting_tenants: int
     held_tenants: int
+    obstacle: str | None
+    account: dict[str, Any] | None
 
-    @property
-    def overridden(self) -> dict[str, Any]:
-        return _given_in(self.rules)
+    def seconds_until(self, at_ms: float) -> float:
+        return max(0, at_ms - self.now_ms) / 1000
 
 
-def read_copies(broker: Broker, copies: Sequence[Copy]) -> list[CopyState]:
-    found = []
-    for start in range(0, len(copies), _COPIES_A_CALL):
-        names = (copy.name for copy in copies[start : start + _COPIES_A_CALL])
-        for one in map(json.loads, broker.run("describe_copies", *names)):
-            counts = (one[field] for field in CopyState._fields[5:])
-            # fakeredis writes an empty table as a list.
-            tables = dict(one["rules"]), dict(one["state"])
-            found.append(
-                CopyState(one["now"], one["is_stored"], *tables, one.get("limit"), *counts)
-            )
-    return found
+def _describe(broker: Broker, copies: Sequence[Copy], tenant: str) -> Iterator[CopyState]:
+    known = broker.policy().resources
+    names = {copy.resource for copy in copies}.intersection(known)
+    fields = {f"r:{escape(name)}": rules._present(rules._resource(known[name])) for name in names}
+    words = json.dumps(fields), escape_once(tenant), *(copy.name for copy in copies)
+    # Not through `run`, which would store this process's rules.
+    for one in map(json.loads, broker._call("describe_copies", "reads", b"", words, True)):
+        # fakeredis writes an empty table as a list.
+        tables = dict(one["rules"]), dict(one["state"])
+        yield CopyState(one["now"], one["is_stored"], *tables, *map(one.get, CopyState._fields[4:]))
+
+
+def read_copies(
+    broker: Broker, copies: Sequence[Copy], tenant: str | None = None
+) -> list[CopyState]:
+    """With a tenant, each has its `account` if it holds that tenant back alone."""
+    pages = (copies[at : at + _COPIES_A_CALL] for at in range(0, len(copies), _COPIES_A_CALL))
+    return [one for page in pages for one in _describe(broker, page, tenant or "")]

@@ -10,10 +10,30 @@ from pydantic import BaseModel, ConfigDict
 RECENT_MINUTES = 5
 # Why a queue is late. The alerts page someone for each of these but "one_tenant".
 LateCause = Literal["no_worker", "stalled", "many_tenants", "one_tenant"]
+# What tasks wait for, apart from slots. The last two are scheduled, and the others are queued.
+WaitCause = Literal["order", "unique", "resource", "debounce", "pushback"]
+BreakerState = Literal["closed", "open", "half_open"]
 
 
 class _Figures(BaseModel):
     model_config = ConfigDict(frozen=True)
+
+
+class Wait(_Figures):
+    """Some of a tenant's tasks that wait for one thing.
+
+    Only the oldest few keys of each cause are named. The rest are one `Wait` that names nothing.
+    """
+
+    cause: WaitCause
+    tasks: int
+    held: bool = False
+    resource: str | None = None
+    key: str | None = None
+    # For "unique", the task's name.
+    task: str | None = None
+    # For "order" and "unique", the state of the task that has the key.
+    ahead: Literal["running", "retrying", "waiting"] | None = None
 
 
 class TenantStats(_Figures):
@@ -27,6 +47,7 @@ class TenantStats(_Figures):
     held_for: float
     at_max_running: bool
     resources: list[str]
+    waits: list[Wait]
     shed_level: int
     recent_served: int
     recent_seconds: float
@@ -46,6 +67,8 @@ class Totals(_Figures):
     """
 
     accepted: int
+    # Calls that were merged into a waiting task. They are outside `accepted`.
+    merged: int
     finished: dict[str, int]
     expired: int
     revoked: int
@@ -65,6 +88,7 @@ class QueueStats(_Figures):
     held: int
     scheduled: int
     running: int
+    waiting: dict[WaitCause, int]
     queued_bytes: int
     oldest_age: float
     oldest_tenant: str | None
@@ -88,13 +112,29 @@ class QueueStats(_Figures):
     tenants: dict[str, TenantStats]
 
 
-class ResourceStats(_Figures):
+class CopyStats(_Figures):
+    """A resource's copy for one key, or its shared copy. Limits and rates are those in force."""
+
     limit: int | None
     in_use: int
     waiting_callers: int
+    # Starts and tokens a second.
     rate: float | None
+    tokens: float | None
     pushed_back_for: float
-    breaker: Literal["closed", "open", "half_open"]
+    breaker: BreakerState
+    # Those whose work it holds back alone, for their own failures or pushbacks.
+    held_tenants: int
+
+
+class ResourceStats(CopyStats):
+    """The shared copy's figures, but that `in_use` and `waiting_callers` cover every copy."""
+
+    # The holders of the busiest copy, which is what `limit` bounds.
+    most_in_use: int
+    # Keys that are held or waited for, and those that are pushed back or have an open breaker.
+    busy_keys: int
+    stopped_keys: int
 
 
 class WorkerStats(_Figures):

@@ -7,7 +7,7 @@ import json
 import math
 import re
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ import click
 from celery import Celery
 from celery.app.utils import find_app
 from kombu.exceptions import OperationalError
+from pydantic import BaseModel
 from redis import exceptions
 
 from fairqueue._app import FairQueue, attached
@@ -66,6 +67,29 @@ def valid_tenant(text: str) -> str:
     if (parsed := units.parse_tenant(text)) is None:
         raise ValueError("a tenant id cannot be empty")
     return parsed
+
+
+def flags_for(model: type[BaseModel]) -> list[click.Option]:
+    """An option for each of the model's keys."""
+    return [
+        click.Option([f"--{key.replace('_', '-')}"], metavar="VALUE", help=field.description)
+        for key, field in model.model_fields.items()
+    ]
+
+
+def given_keys(
+    pairs: Iterable[str], flags: Mapping[str, str | None], *, example: str
+) -> dict[str, str | None]:
+    """The keys that were given as KEY=VALUE or as flags. An empty value is None."""
+    given = {key: value for key, value in flags.items() if value is not None}
+    for pair in pairs:
+        key, equals, value = pair.partition("=")
+        if not equals:
+            raise click.UsageError(f"{pair!r} is not KEY=VALUE, such as {example}.")
+        given[key.strip().replace("-", "_")] = value
+    if not given:
+        raise click.UsageError(f"Give a key to set, such as {example}.")
+    return {key: value or None for key, value in given.items()}
 
 
 class Failure(click.ClickException):

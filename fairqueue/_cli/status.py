@@ -42,7 +42,7 @@ def status(tenants: int | None, as_json: bool) -> None:
         return
     stats = watch.stats(max(most, 200))
     shares = {name: recent_shares(queue) for name, queue in stats.queues.items()}
-    notes = [*tables.refusals(stats), *tables.warnings(stats, watch.stock_tasks(stats.queues))]
+    notes = [*tables.totals(stats), *tables.warnings(stats, watch.stock_tasks(stats.queues))]
     notes += [tables.plain(f"! {message}", "yellow") for message in missing]
     console = tables.console()
     for part in (*tables.overview(stats, shares, most), "", tables.legend(), *notes):
@@ -92,8 +92,7 @@ def check(queue: str | None, as_json: bool) -> None:
 @json_option
 def why(tenant: str, as_json: bool) -> None:
     """Say what a tenant's work waits for."""
-    watch = Watch(fair_queue_for_reading())
-    found = reasons(watch.stats(most=1, named=[tenant]), tenant, watch.settings(tenant))
+    found = reasons(Watch(fair_queue_for_reading()), tenant)
     if as_json:
         print_json({"tenant": tenant, "queues": [reason._asdict() for reason in found]})
     else:

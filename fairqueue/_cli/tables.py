@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, Stats, TenantStats
+from fairqueue._broker.stats import (
+    RECENT_MINUTES,
+    CopyStats,
+    QueueStats,
+    ResourceStats,
+    Stats,
+    TenantStats,
+)
 from fairqueue.monitoring._lateness import findings, lacks_worker
 from fairqueue.monitoring._shares import Shares, weighted_shares
 from fairqueue.monitoring._words import counted, printable, span
@@ -82,14 +90,25 @@ def _tenant_state(tenant: TenantStats) -> str:
         return "paused" if tenant.held_by == "pause" else "held"
     if tenant.shed_level:
         return f"shed {tenant.shed_level}"
-    return "capped" if tenant.at_max_running and tenant.queued else ""
+    if tenant.at_max_running and tenant.queued:
+        return "capped"
+    if tenant.queued and tenant.held == tenant.queued:
+        return "held"
+    by_cause = Counter[str]()
+    for wait in tenant.waits:
+        by_cause[wait.cause] += wait.tasks
+    return max(by_cause, key=by_cause.__getitem__, default="")
+
+
+def _shortened(name: str) -> str:
+    return name if len(name) <= _NAME_WIDTH else f"{name[:_NAME_WIDTH]}..."
 
 
 def _tenants(name: str, queue: QueueStats, shares: Shares, most: int) -> Iterator[RenderableType]:
     fair, shown = weighted_shares(queue), _worth_showing(queue, most)
     rows = (
         (
-            tenant_id if len(tenant_id) <= _NAME_WIDTH else f"{tenant_id[:_NAME_WIDTH]}...",
+            _shortened(tenant_id),
             _age(tenant.oldest_age, queue.alert_age),
             *map(_count, (tenant.queued, tenant.running)),
             f"{tenant.weight:g}",
@@ -116,20 +135,50 @@ def _worth_showing(queue: QueueStats, most: int) -> set[str]:
     return set(list(dict.fromkeys([*leaders, *tenants]))[:most])
 
 
-def _resources(stats: Stats) -> Table:
+def _limit(copy: CopyStats) -> str:
+    is_by_key = copy.limit and isinstance(copy, ResourceStats) and copy.busy_keys
+    return f"{copy.limit or '-'}{'/key' if is_by_key else ''}"
+
+
+def _tokens(per_second: float | None) -> str:
+    if not per_second:
+        return "-"
+    per_minute = float(f"{per_second * 60:.3g}")
+    size, unit = (1e6, "M") if per_minute >= 1e6 else (1e3, "k") if per_minute >= 1e3 else (1, "")
+    return f"{per_minute / size:g}{unit}/min"
+
+
+def copies(heading: str, found: Mapping[str, CopyStats], **more: Sequence[int]) -> Table:
+    """`more` has further columns. Those, and others that few need, are left out if empty."""
+    counts = {**more, "HELD": [copy.held_tenants for copy in found.values()]}
+    columns = {name: list(map(_count, column)) for name, column in counts.items() if any(column)}
+    if any(copy.tokens for copy in found.values()):
+        columns = {"TOKENS": [_tokens(copy.tokens) for copy in found.values()]} | columns
     rows = (
         (
             name,
-            str(resource.in_use),
-            str(resource.limit or "-"),
-            f"{resource.rate:.3g}/s" if resource.rate else "-",
-            str(resource.waiting_callers),
-            span(resource.pushed_back_for) if resource.pushed_back_for else "-",
-            Text(resource.breaker, "" if resource.breaker == "closed" else "bold red"),
+            str(copy.in_use),
+            _limit(copy),
+            f"{copy.rate:.3g}/s" if copy.rate else "-",
+            str(copy.waiting_callers),
+            span(copy.pushed_back_for) if copy.pushed_back_for else "-",
+            Text(copy.breaker, "" if copy.breaker == "closed" else "bold red"),
+            *rest,
         )
-        for name, resource in stats.resources.items()
+        for (name, copy), *rest in zip(found.items(), *columns.values(), strict=True)
     )
-    return table("RESOURCE USED LIMIT RATE WAITING PUSHBACK BREAKER", rows)
+    return table(f"{heading} USED LIMIT RATE WAITING PUSHBACK BREAKER {' '.join(columns)}", rows)
+
+
+def resources(found: Mapping[str, ResourceStats]) -> Table:
+    busy, stopped = [r.busy_keys for r in found.values()], [r.stopped_keys for r in found.values()]
+    return copies("RESOURCE", found, KEYS=busy, STOPPED=stopped)
+
+
+def _waiting(stats: Stats) -> Iterator[Text]:
+    for name, queue in stats.queues.items():
+        if parts := [f"{cause} {count:,}" for cause, count in queue.waiting.items() if count]:
+            yield plain(f"Waiting in {name} for: {', '.join(parts)}")
 
 
 def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
@@ -151,20 +200,23 @@ def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
         yield plain(f"! Processes disagree on the policy: {'; '.join(sides)}.", "yellow")
 
 
-def refusals(stats: Stats) -> Iterator[Text]:
+def totals(stats: Stats) -> Iterator[Text]:
     for name, queue in stats.queues.items():
         kinds = {"Refused": queue.totals.refused, "Passed by dry_run": queue.totals.would_refuse}
         for title, counts in kinds.items():
             if counts:
                 parts = ", ".join(f"{reason} {count:,}" for reason, count in counts.items())
                 yield plain(f"{title} in {name}, ever: {parts}")
+        if queue.totals.merged:
+            yield plain(f"Merged in {name}, ever: {counted(queue.totals.merged, 'call')}")
 
 
 def overview(stats: Stats, shares: Mapping[str, Shares], most: int) -> Iterator[RenderableType]:
     """Tenants are listed for the queues that are in `shares`."""
     yield _queues(stats)
+    yield from _waiting(stats)
     if stats.resources:
-        yield from ("", _resources(stats))
+        yield from ("", resources(stats.resources))
     for name, queue in stats.queues.items():
         if queue.tenants and most and name in shares:
             yield ""

@@ -12,6 +12,8 @@ from fairqueue._cli import tables
 from fairqueue._cli.common import (
     fair_queue,
     fair_queue_for_reading,
+    flags_for,
+    given_keys,
     json_option,
     print_json,
     valid_tenant,
@@ -81,25 +83,14 @@ def set_keys(tenant_id: str, pairs: tuple[str, ...], **options: str | None) -> N
 
     Give each as weight=4 or as --weight 4. An empty value removes that key's override.
     """
-    given = {key: value for key, value in options.items() if value is not None}
-    for pair in pairs:
-        key, equals, value = pair.partition("=")
-        if not equals:
-            raise click.UsageError(f"{pair!r} is not KEY=VALUE, such as weight=4.")
-        given[key.strip().replace("-", "_")] = value
-    if not given:
-        raise click.UsageError("Give a key to set, such as weight=4.")
-    fq, keys = fair_queue(), {key: value or None for key, value in given.items()}
+    keys, fq = given_keys(pairs, options, example="weight=4"), fair_queue()
     # Not through `set_tenant`, which writes nothing for an app in eager mode.
     layer = parse_override(fq._broker.policy(), keys)
     admin.set_override(fq._broker, tenant_id, layer, [k for k, v in keys.items() if v is None])
     _print_one(fq, tenant_id)
 
 
-set_keys.params += [
-    click.Option([f"--{key.replace('_', '-')}"], metavar="VALUE", help=field.description)
-    for key, field in TenantPolicy.model_fields.items()
-]
+set_keys.params += flags_for(TenantPolicy)
 
 
 @tenant.command()

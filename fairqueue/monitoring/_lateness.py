@@ -46,6 +46,15 @@ def _cause(name: str, queue: QueueStats) -> str:
     return "Only that tenant is late." if queue.late else ""
 
 
+def _holders(queue: QueueStats) -> str:
+    causes = []
+    if queue.waiting["order"] or queue.waiting["unique"]:
+        causes.append("an earlier task of their key")
+    if queue.waiting["resource"]:
+        causes.append("a pushback or a breaker")
+    return ", or by ".join([*causes, "rate, quota or pause"])
+
+
 def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
     severity: Severity = (
         "ok" if not queue.late else "ticket" if queue.late == "one_tenant" else "page"
@@ -61,7 +70,7 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
     elif queue.paused:
         text = f"Queue {name!r} is paused, and holds {counted(queue.held, 'task')}."
     elif queue.held:
-        text = f"Queue {name!r} holds {counted(queue.held, 'task')} by rate, quota or pause."
+        text = f"Queue {name!r} holds {counted(queue.held, 'task')} by {_holders(queue)}."
     else:
         text = f"Queue {name!r} has no task waiting."
     if stock and not queue.workers:

@@ -24,7 +24,7 @@ _QUEUE_GAUGES = {
     "late_tenants": ("late_tenants", "Tenants whose oldest task is past alert_age."),
     "stalled_seconds": ("stalled_for", "How long work has waited with no task starting."),
     "waiting_tenants": ("waiting_tenants", "Tenants with queued tasks."),
-    "held_tasks": ("held", "Queued tasks that wait on their own rate, quota or pause."),
+    "held_tasks": ("held", "Queued tasks that wait on their own limit, key or pause, with no age."),
     "scheduled_tasks": ("scheduled", "Tasks that are not yet due."),
     "running_tasks": ("running", "Tasks under a lease."),
     "queued_bytes": ("queued_bytes", "The size of queued and scheduled tasks."),
@@ -35,6 +35,7 @@ _QUEUE_GAUGES = {
 }
 _QUEUE_COUNTERS = {
     "accepted_tasks": ("totals.accepted", "Tasks that were accepted."),
+    "merged_calls": ("totals.merged", "Calls that were merged into a waiting task."),
     "worker_seconds": ("totals.worker_seconds", "Time that tasks have run."),
     "expired_tasks": ("totals.expired", "Tasks dropped past their deadline or max_wait."),
     "revoked_tasks": ("totals.revoked", "Tasks that were revoked or purged."),
@@ -50,18 +51,23 @@ _HISTOGRAMS = {
 _TENANT_GAUGES = {
     "tenant_oldest_age_seconds": ("oldest_age", "How long the tenant's oldest task has been due."),
     "tenant_queued_tasks": ("queued", "The tenant's queued tasks, held ones included."),
-    "tenant_held_tasks": ("held", "The tenant's tasks that wait on its rate, quota or pause."),
+    "tenant_held_tasks": ("held", "The tenant's tasks that wait on its own limit, key or pause."),
     "tenant_running_tasks": ("running", "The tenant's running tasks."),
     "tenant_weight": ("weight", "The tenant's weight."),
     "tenant_recent_worker_seconds": ("recent_seconds", "Its run time in the last five minutes."),
     "tenant_recent_refusals": ("recent_refused", "Its refusals in the last five minutes."),
 }
 _RESOURCE_GAUGES = {
-    "resource_in_use": ("in_use", "Holders of the resource."),
-    "resource_limit": ("limit", "The most holders allowed now."),
-    "resource_waiting_callers": ("waiting_callers", "Callers of fq.slot in the waiting room."),
-    "resource_starts_per_second": ("rate", "The most starts allowed now."),
-    "resource_pushed_back_seconds": ("pushed_back_for", "What is left of a Pushback."),
+    "resource_in_use": ("in_use", "Holders of the resource, over all its keys."),
+    "resource_most_in_use": ("most_in_use", "Holders of its busiest key, or of its shared copy."),
+    "resource_limit": ("limit", "The most holders allowed now, for each key."),
+    "resource_waiting_callers": ("waiting_callers", "Callers of fq.slot in the waiting rooms."),
+    "resource_starts_per_second": ("rate", "The most starts allowed now, for each key."),
+    "resource_tokens_per_second": ("tokens", "The most tokens allowed now, for each key."),
+    "resource_pushed_back_seconds": ("pushed_back_for", "What is left of the shared Pushback."),
+    "resource_busy_keys": ("busy_keys", "Keys that are held or waited for."),
+    "resource_stopped_keys": ("stopped_keys", "Keys that are pushed back or have an open breaker."),
+    "resource_held_tenants": ("held_tenants", "Tenants that the shared copy holds back alone."),
 }
 # These are there from 0, since increase() misses the first step of a series that is born at 1.
 _OUTCOMES = ("succeeded", "failed", "timed_out", "retried", "ignored", "lapsed")
@@ -131,6 +137,12 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
         (((*key, c), q.late == c) for key, q in queues.items() for c in get_args(LateCause)),
     )
     yield _gauge(
+        "waiting_tasks",
+        "Tasks that wait for a key, a resource, a debounce or a pushback, held ones included.",
+        ("queue", "cause"),
+        (((*key, cause), n) for key, q in queues.items() for cause, n in q.waiting.items()),
+    )
+    yield _gauge(
         "stock_tasks",
         "Tasks in stock Celery's list that no worker has taken in yet.",
         ("queue",),
@@ -149,7 +161,7 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     states = ("closed", "open", "half_open")
     yield _gauge(
         "resource_breaker",
-        "1 for the state that the breaker is in.",
+        "1 for the state that the shared copy's breaker is in.",
         ("resource", "state"),
         (((*key, state), r.breaker == state) for key, r in resources.items() for state in states),
     )

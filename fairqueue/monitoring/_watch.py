@@ -5,9 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import Protocol
 
-from fairqueue._broker import admin, inspector, policies
+from fairqueue._broker import admin, inspector, policies, records, resource_figures, waits
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.stats import Stats
+from fairqueue._broker.names import Copy
+from fairqueue._broker.resources import CopyState
+from fairqueue._broker.stats import Stats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._transport.server import KombuServer
 
@@ -36,6 +38,20 @@ class Watch:
     def settings(self, tenant: str) -> TenantPolicy:
         override = admin.read_override(self.broker, tenant).layer
         return self.broker.policy()._tenant(tenant, override, policies.last_plans(self.broker))
+
+    def copies(self, tenant: str, figures: TenantStats, queue: str) -> dict[Copy, CopyState]:
+        """The copies that the tenant's first tasks need, as they are for that tenant."""
+        broker, known = self.broker, self.broker.policy().resources
+        needed = waits.needed_copies(records.read_tenants(broker, queue, [tenant])[0])
+        # The record may have changed since the figures were read, and lacks layout 1's lanes.
+        needed += [Copy(wait.resource, wait.key) for wait in figures.waits if wait.resource]
+        named = {copy.resource for copy in needed}
+        needed += [Copy(name) for name in figures.resources if name not in named]
+        return {
+            copy: resource_figures.read_copy(broker, copy, tenant)
+            for copy in dict.fromkeys(needed)
+            if copy.resource in known
+        }
 
     def missing_plans(self) -> list[str]:
         """A message for each plan that overrides name, and that the policy lacks."""

@@ -1,20 +1,37 @@
-"""What a tenant's work waits for, in a sentence."""
+"""What a tenant's work waits for, in plain sentences."""
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, ResourceStats, Stats, TenantStats
+from fairqueue._broker.names import Copy
+from fairqueue._broker.resources import CopyState
+from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._policy.units import Quota, Rate
+from fairqueue.monitoring import _obstacles
 from fairqueue.monitoring._lateness import worker_advice
+from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted, span
+
+_SCHEDULED = ("debounce", "pushback")
 
 
 class Reason(NamedTuple):
     queue: str
     waits_for: str
     message: str
+    # The tenant's `waits`, as the stats have them.
+    waits: list[dict[str, Any]]
+
+
+class _Part(NamedTuple):
+    """Some of a tenant's tasks, and what they wait for."""
+
+    waits_for: str
+    words: str
+    tasks: int
+    is_held: bool = False
 
 
 def _own_limit(tenant: TenantStats, settings: TenantPolicy) -> str:
@@ -23,29 +40,20 @@ def _own_limit(tenant: TenantStats, settings: TenantPolicy) -> str:
     return f"its own {' or '.join(named) or 'rate'}; the next can start in {span(tenant.held_for)}."
 
 
-def _closed(resource: ResourceStats) -> str | None:
-    if resource.breaker != "closed":
-        return f"whose breaker is {resource.breaker.replace('_', ' ')}"
-    if resource.pushed_back_for:
-        return f"which has pushed back for another {span(resource.pushed_back_for)}"
-    if resource.limit and resource.in_use >= resource.limit:
-        return f"which is full ({resource.in_use} of {resource.limit} in use)"
-    return None
+def _resource_wait(
+    tenant: TenantStats, copies: dict[Copy, CopyState], has_free_slot: bool
+) -> str | None:
+    """For tasks that no fetch has found their resource closed for yet, or that are in layout 1."""
+    closed = [
+        _obstacles.closed_copy(name, copy, is_paced=has_free_slot)
+        for name, copy in copies.items()
+        if not name.key
+    ]
+    closed += map(_obstacles.rate_limit, tenant.resources if has_free_slot else ())
+    return next(filter(None, closed), None)
 
 
-def _resource_wait(stats: Stats, tenant: TenantStats, has_free_slot: bool) -> str | None:
-    for name in tenant.resources:
-        if resource := stats.resources.get(name):
-            if state := _closed(resource):
-                return f"resource {name!r}, {state}."
-            if resource.rate and has_free_slot:
-                return f"resource {name!r}, which allows {resource.rate:.3g} starts a second."
-        elif name.startswith("~") and has_free_slot:
-            return f"the fleet-wide rate_limit of task {name[1:]!r}."
-    return None
-
-
-def _for_slot(queue: QueueStats, tenant: TenantStats) -> tuple[str, str]:
+def _for_slot(queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
     running = f"{queue.running:,} running on {counted(queue.slots, 'slot')}"
     if queue.late == "stalled":
         return "stalled", f"a slot: no task has started for {span(queue.stalled_for)} ({running})."
@@ -53,15 +61,15 @@ def _for_slot(queue: QueueStats, tenant: TenantStats) -> tuple[str, str]:
     rivals = f"{counted(others, 'other tenant')} waiting" if others > 0 else "nobody else waiting"
     using = f"{tenant.running:,} of {queue.slots:,}"
     share = f"it is using {using}, at weight {tenant.weight:g}, with {rivals}."
-    if tenant.queued > queue.slots:
+    if tasks > queue.slots:
         return "own_backlog", f"slots, behind its own backlog: {share}"
     return "slot", f"a free slot: {share}"
 
 
-def _obstacle(
-    stats: Stats, name: str, tenant: TenantStats, settings: TenantPolicy
-) -> tuple[str, str]:
-    queue = stats.queues[name]
+def _stop_of_all(
+    name: str, queue: QueueStats, tenant: TenantStats, settings: TenantPolicy
+) -> tuple[str, str] | None:
+    """What lets none of the tenant's queued tasks start."""
     if queue.paused:
         return "queue_pause", "the queue to be resumed (`fairqueue resume --queue`)."
     if tenant.held_by == "pause":
@@ -72,30 +80,65 @@ def _obstacle(
         return "worker", f"a worker. {worker_advice(name, queue)}"
     if tenant.at_max_running:
         return "max_running", f"its own tasks to end: it is at its max_running of {tenant.running}."
-    if obstacle := _resource_wait(stats, tenant, queue.running < queue.slots):
-        return "resource", obstacle
-    return _for_slot(queue, tenant)
+    return None
 
 
-def _reason(stats: Stats, name: str, tenant_id: str, settings: TenantPolicy) -> Reason:
-    tenant, subject = stats.queues[name].tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
+def _queued_parts(
+    queue: QueueStats, tenant: TenantStats, copies: dict[Copy, CopyState]
+) -> list[_Part]:
+    """What matters most comes first: work that ages, a resource, and then the most tasks."""
+    parts = [
+        _Part(wait.cause, _obstacles.of_wait(wait, copies), wait.tasks, wait.held)
+        for wait in tenant.waits
+        if wait.cause not in _SCHEDULED
+    ]
+    if (free := tenant.queued - sum(part.tasks for part in parts)) > 0:
+        if not parts and (words := _resource_wait(tenant, copies, queue.running < queue.slots)):
+            parts.append(_Part("resource", words, free))
+        else:
+            parts.append(_Part(*_for_slot(queue, tenant, free), free))
+    return sorted(parts, key=lambda it: (it.is_held, it.waits_for != "resource", -it.tasks))
+
+
+def _told(parts: list[_Part], age_s: float) -> str:
+    age = f" (the oldest for {span(age_s)})" if age_s else ""
+    tasks = counted(sum(part.tasks for part in parts), "task")
+    if len(parts) == 1:
+        return f"{tasks}{age} waiting for {parts[0].words}"
+    lines = (f"\n  {p.tasks:,}{' held,' if p.is_held else ''} for {p.words}" for p in parts)
+    return f"{tasks}{age} waiting:{''.join(lines)}"
+
+
+def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason:
+    tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
+    parts = []
     if tenant.queued:
-        kind, obstacle = _obstacle(stats, name, tenant, settings)
-        age = f" (the oldest for {span(tenant.oldest_age)})" if tenant.oldest_age else ""
-        text = f"{subject} {counted(tenant.queued, 'task')}{age} waiting for {obstacle}"
+        if stop := _stop_of_all(name, queue, tenant, watch.settings(tenant_id)):
+            parts = [_Part(*stop, tenant.queued)]
+        else:
+            parts = _queued_parts(queue, tenant, watch.copies(tenant_id, tenant, name))
+    parts += [
+        _Part(wait.cause, _obstacles.of_wait(wait, {}), wait.tasks)
+        for wait in tenant.waits
+        if wait.cause in _SCHEDULED
+    ]
+    if parts:
+        kind, text = parts[0].waits_for, f"{subject} {_told(parts, tenant.oldest_age)}"
     elif tenant.scheduled:
         kind, text = "schedule", f"{subject} {counted(tenant.scheduled, 'task')} not yet due."
     else:
         kind, text = "nothing", f"{subject} nothing waiting, and {tenant.running:,} running."
+    notes = []
     if tenant.recent_refused:
         refused = counted(tenant.recent_refused, "refusal")
-        text += f" It had {refused} in the last {RECENT_MINUTES} minutes."
+        notes.append(f"It had {refused} in the last {RECENT_MINUTES} minutes.")
     if tenant.shed_level:
-        text += f" Its new work is being shed, at level {tenant.shed_level}."
-    return Reason(name, kind, text)
+        notes.append(f"Its new work is being shed, at level {tenant.shed_level}.")
+    text = ("\n" if len(parts) > 1 else " ").join([text, *notes])
+    return Reason(name, kind, text, [wait.model_dump() for wait in tenant.waits])
 
 
-def reasons(stats: Stats, tenant: str, settings: TenantPolicy) -> list[Reason]:
+def reasons(watch: Watch, tenant: str) -> list[Reason]:
     """One for each queue in which the tenant has work, or lately had some."""
-    queues = (name for name, queue in stats.queues.items() if tenant in queue.tenants)
-    return [_reason(stats, name, tenant, settings) for name in queues]
+    queues = watch.stats(most=1, named=[tenant]).queues
+    return [_reason(watch, name, q, tenant) for name, q in queues.items() if tenant in q.tenants]

@@ -58,6 +58,20 @@ class Desk:
     def send(self, tenant, count=1, **options):
         return [self.tasks.work.apply_async((tenant,), **options) for _ in range(count)]
 
+    def flow_task(self, **options):
+        """A task that is called with a tenant and a key, which `options` can name as "key"."""
+
+        def job(account, key=None, amount=0):
+            return account
+
+        name = f"job{len(self.fleet.app.tasks)}"
+        return self.fq.task(name=name, shared=False, tenant_from="account", **options)(job)
+
+    def why(self, tenant="acme"):
+        (reason,) = self.json("why", tenant)["queues"]
+        assert self.run("why", tenant) == reason["message"] + "\n"
+        return reason["waits_for"], reason["message"]
+
     def worker(self, queue="celery", slots=2, policy=None):
         """Shows a worker as alive for the rest of the test."""
         policy = policy or self.broker.policy()._fingerprint
@@ -74,9 +88,9 @@ class Desk:
         self._figures.send(self.broker)
         return fetched.tasks
 
-    def finish(self, outcome="succeeded", took_s=1):
+    def finish(self, outcome="succeeded", took_s=1, detail=""):
         took_us = int(took_s * 1e6)
-        endings = [leasing.Ending(lease, outcome, took_us) for lease in self.leases]
+        endings = [leasing.Ending(lease, outcome, took_us, detail) for lease in self.leases]
         leasing.fetch(self.broker, "w", 0, 0, ["celery"], endings)
         for task in self.leases.values():
             self._figures.note_busy(task, took_us)

@@ -14,6 +14,9 @@ READING = [
     ("tenant", "show"),
     ("tenant", "show", "acme"),
     ("dead", "list"),
+    ("resource", "show"),
+    ("resource", "show", "llm"),
+    ("resource", "show", "llm", "--key", "a"),
 ]
 
 
@@ -140,6 +143,7 @@ def test_reading_never_writes(desk):
     desk.now += 2
     # A replica refuses any write, even from a script. This one follows itself, and never syncs.
     server = desk.fleet.redis
+    server.delete(*server.keys("*:rules:*"))  # A reader must not need its own stored.
     server.replicaof("127.0.0.1", server.config_get("port")["port"])
     for words in [*READING, ("dead", "show", dead.id)]:
         assert desk.run(*words) and desk.json(*words) is not None

@@ -2,6 +2,7 @@
 
 import pytest
 
+from fairqueue import Use
 from tests.cli.desk import samples
 
 POLICY = {"queues": {"celery": {"alert_age": "10s"}}}
@@ -102,3 +103,41 @@ def test_check_puts_the_worst_first_and_can_look_at_one_queue(desk):
     desk.now += 2
     assert desk.run("check", code=2).startswith("PAGE: Queue 'zed'")
     assert "zed" not in desk.run("check", "--queue", "celery")
+
+
+@pytest.mark.parametrize(
+    ("options", "has_plain_work", "code", "cause"),
+    [
+        ({"ordered_by": "key"}, False, 1, "one_tenant"),
+        ({"unique_by": "key"}, False, 1, "one_tenant"),
+        ({"resource": Use("host", key_from="key")}, False, 1, "one_tenant"),
+        ({"resource": "host"}, False, 2, "stalled"),
+        ({"ordered_by": "key"}, True, 2, "stalled"),
+    ],
+)
+def test_a_tenant_behind_only_its_own_keys_is_a_ticket(desk, options, has_plain_work, code, cause):
+    desk.setup(POLICY | {"resources": {"host": {"limit": 1}}})
+    desk.worker()
+    job = desk.flow_task(**options)
+    job.delay("a", "k")
+    desk.start()
+    job.delay("a", "k")
+    desk.send("a", int(has_plain_work))
+    desk.now += 11
+    desk.send("a")
+    assert_verdict(desk, code, cause)
+
+
+def test_work_behind_a_keys_pushback_ages_from_its_end_with_no_worker(desk):
+    desk.setup(POLICY | {"resources": {"host": {"limit": 1}}})
+    job = desk.flow_task(resource=Use("host", key_from="key"))
+    for _ in range(3):
+        job.delay("a", "k")
+    desk.start()
+    desk.finish("pushback", detail="60000")
+    desk.now += 59
+    assert_verdict(desk, 0, None)
+    desk.now += 21
+    queue = desk.fleet.queue()
+    assert (queue.held, queue.oldest_age, queue.tenants["a"].held) == (0, 20, 0)
+    assert_verdict(desk, 2, "no_worker")
