@@ -48,6 +48,26 @@ function util.make_quick_to_change(key)
   call('ZREM', key, long)
 end
 
+-- Writes what has changed among records that are fields of one hash, and have their `state` and what is
+-- `stored`. `pack` gives a state as text, or false if it needs no record.
+function util.save_fields(key, by_field, pack)
+  local writes, deletes = {}, {}
+  for field, record in pairs(by_field) do
+    local packed = pack(record.state)
+    if packed and packed ~= record.stored then
+      writes[#writes + 1], writes[#writes + 2] = field, packed
+    elseif record.stored and not packed then
+      deletes[#deletes + 1] = field
+    end
+  end
+  if writes[1] then
+    call('HSET', key, unpack(writes))
+  end
+  if deletes[1] then
+    call('HDEL', key, unpack(deletes))
+  end
+end
+
 -- Of two times, where nil and 0 are none. Gives 0 if both are.
 function util.earlier(a, b)
   if not a or a == 0 then

@@ -11,6 +11,7 @@
 --   heirs                the owner's retries, which come before all others
 --   queues               the set of those that have a strand
 --   mergeable, first_at  the task that a call merges into, and when its first call came
+local util = require('call.util')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
 local strands = require('flow.strands')
@@ -72,12 +73,6 @@ local function place(lock, s)
   strands.place(s, (lock.state.is_running and 'w:' or 'h:') .. CAUSES[string.sub(lock.name, 1, 1)])
 end
 
--- Returns true if the task owns the lock now.
-function locks.take(lock, task)
-  lock.state.owner = lock.state.owner or task.ref
-  return lock.state.owner == task.ref
-end
-
 -- For a strand that waits for the lock.
 function locks.add_strand(lock, s)
   lock.state.queues = lock.state.queues or {}
@@ -85,16 +80,11 @@ function locks.add_strand(lock, s)
   place(lock, s)
 end
 
-function locks.set_running(ctx, lock, is_running)
+-- Its strands change lanes only at the end of the call, since the next owner often starts before that.
+function locks.set_running(lock, is_running)
   local state = lock.state
-  state.is_running = is_running or nil
-  for _, s in ipairs(strands_of(ctx, lock)) do
-    if is_running and state.was_put_off then
-      s.state.since = ctx.now
-    end
-    place(lock, s)
-  end
-  state.was_put_off = not is_running and state.was_put_off or nil
+  lock.has_turned, lock.ends_hold = true, is_running and state.was_put_off
+  state.is_running, state.was_put_off = is_running or nil, not is_running and state.was_put_off or nil
 end
 
 -- For a stored task that has just arrived.
@@ -167,21 +157,23 @@ function locks.release(ctx, id, ref)
   if lock.state.owner == ref then
     lock.state.owner = nil
     next_task = pass_on(ctx, id, lock)
-    locks.set_running(ctx, lock, false)
+    locks.set_running(lock, false)
   end
   return next_task
 end
 
+local function pack(state)
+  return (state.owner or state.mergeable) and cjson.encode(state) or false
+end
+
 function locks.save_all(ctx)
-  for id, lock in pairs(ctx.locks) do
-    local state = lock.state
-    local record = (state.owner or state.mergeable) and cjson.encode(state)
-    if record and record ~= lock.stored then
-      call('HSET', ctx.keys.locks, id, record)
-    elseif lock.stored and not record then
-      call('HDEL', ctx.keys.locks, id)
+  for _, lock in pairs(ctx.locks) do
+    for _, s in ipairs(lock.has_turned and lock.state.queues and strands_of(ctx, lock) or {}) do
+      s.state.since = lock.ends_hold and ctx.now or s.state.since
+      place(lock, s)
     end
   end
+  util.save_fields(ctx.keys.locks, ctx.locks, pack)
   ctx.locks = false
 end
 

@@ -27,18 +27,21 @@ end
 
 -- Queues the task at the first stage that it has not passed, in the order of its `seq`.
 function route.enter(ctx, t, task)
-  local lock
+  local lock, taken = nil, {}
   task.stage = tasks.AT_RESOURCES
   for stage = tasks.AT_ORDER, tasks.AT_UNIQUE do
     local id = not lock and locks.id_of(task, stage)
-    if id and not task.ref then
-      tasks.save(ctx, task, tasks.QUEUED)
-    end
-    if id and not locks.take(locks.load(ctx, id), task) then
-      lock, task.stage = locks.load(ctx, id), stage
+    local wanted = id and locks.load(ctx, id)
+    if wanted and wanted.state.owner and wanted.state.owner ~= task.ref then
+      lock, task.stage = wanted, stage
+    else
+      taken[#taken + 1] = wanted or nil
     end
   end
-  tasks.save(ctx, task, tasks.QUEUED)
+  tasks.save(ctx, task, tasks.QUEUED) -- A new task gets its ref here.
+  for _, own in ipairs(taken) do
+    own.state.owner = task.ref
+  end
   local s = strand_of(ctx, t, task)
   strands.add(ctx, s, task)
   if lock then
@@ -53,7 +56,7 @@ local function close_if_empty(ctx, s)
     if is_for_resources(s) then
       needs.leave(ctx, s)
     end
-    s.state = { size = 0 }
+    s.state.lane, s.state.since = false, nil
   end
 end
 
@@ -103,8 +106,9 @@ function route.note_start(ctx, t, task)
     needs.arrive(ctx, s, true)
   end
   for _, id in ipairs(locks.ids_of(task)) do
-    locks.stop_merging(locks.load(ctx, id), task.ref)
-    locks.set_running(ctx, locks.load(ctx, id), true)
+    local lock = locks.load(ctx, id)
+    locks.stop_merging(lock, task.ref)
+    locks.set_running(lock, true)
   end
 end
 
@@ -114,7 +118,7 @@ function route.note_return(ctx, task)
     local lock = locks.load(ctx, id)
     if lock.state.owner == task.ref then
       lock.state.was_put_off = true
-      locks.set_running(ctx, lock, false)
+      locks.set_running(lock, false)
     end
   end
 end

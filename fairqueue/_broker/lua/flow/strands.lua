@@ -6,13 +6,11 @@
 --                         that have an offer which others wait behind.
 --   'w:CAUSE', 'h:CAUSE'  they wait, or are held, for an 'order' or a 'unique' key or for a 'resource'
 --
--- Its record is JSON, and the tasks behind its front are a sorted set:
---   size, lane, and its front's ref, seq, due, deadline and tokens
---   since                          its age counts from no earlier
---   at, place, misses, is_offered  see `flow/needs.lua`
+-- It has a record (`records/strand.lua`), and the tasks behind its front are a sorted set.
 local keys = require('call.keys')
 local util = require('call.util')
 local queues = require('records.queue')
+local strand_records = require('records.strand')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
 
@@ -38,8 +36,7 @@ function strands.load(ctx, t, name)
   local s = ctx.strands[id]
   if not s then
     local stored = call('HGET', ctx.keys.strands, id)
-    local state = stored and cjson.decode(stored) or { size = 0 }
-    s = { id = id, name = name, t = t, stored = stored, state = state }
+    s = { id = id, name = name, t = t, stored = stored, state = strand_records.parse(stored), listed = false }
     s.listed, ctx.strands[id], ctx.budget = listing_of(s), s, ctx.budget - 1
   end
   return s
@@ -216,14 +213,7 @@ function strands.first_tasks(ctx, t, lane, most)
 end
 
 function strands.save_all(ctx)
-  for id, s in pairs(ctx.strands) do
-    local record = s.state.size > 0 and cjson.encode(s.state)
-    if record and record ~= s.stored then
-      call('HSET', ctx.keys.strands, id, record)
-    elseif s.stored and not record then
-      call('HDEL', ctx.keys.strands, id)
-    end
-  end
+  util.save_fields(ctx.keys.strands, ctx.strands, strand_records.pack)
   ctx.strands = false
 end
 

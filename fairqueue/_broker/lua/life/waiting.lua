@@ -70,14 +70,14 @@ function waiting.store(ctx, t, task)
     waiting.move_due(ctx, t.q, ctx.budget / 2) -- What fell due before it came is ahead of it in the order.
   end
   number_arrival(t.q, task)
-  if flow and not task.ref and (flow.is_retry or flow.merges) then
-    tasks.save(ctx, task, tasks.SCHEDULED)
-    locks.note_arrival(ctx, task)
-  end
+  local is_new = not task.ref
   if task.due <= ctx.now then
     queue_at_back(ctx, t, task)
   else
     waiting.schedule(ctx, t, task, task.due)
+  end
+  if is_new and flow and (flow.is_retry or flow.merges) then
+    locks.note_arrival(ctx, task)
   end
 end
 

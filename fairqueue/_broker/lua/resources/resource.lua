@@ -76,12 +76,15 @@ function resources.load(ctx, name)
     local holders = keys.resource(ctx, name, 'holders')
     r = {
       name = name, keyed_of = string.match(name, '^([^=]*)='), rules = limits or NO_RULES,
-      is_known = limits and true, holders = holders, in_use = call('ZCARD', holders),
+      is_known = limits and true, holders = holders, in_use = 0,
       state = false, is_stored = false, accounts = false,
       -- It is to be written; it is in `ctx.unserved`; when time alone could change it, or 0.
       is_changed = false, is_unserved = false, timer = 0,
     }
     read_state(ctx, r, resets)
+    if r.is_stored or not r.keyed_of then
+      r.in_use = call('ZCARD', holders)
+    end
     ctx.resources[name], ctx.budget = r, ctx.budget - 1
   end
   return r
