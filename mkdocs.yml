@@ -19,6 +19,9 @@ nav:
       - how-to/patient.md
       - how-to/fan-out.md
       - how-to/downstream.md
+      - how-to/webhooks.md
+      - how-to/debounce.md
+      - how-to/llm.md
       - how-to/adopt.md
       - how-to/upgrade.md
       - how-to/beside.md

@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import socket
 import subprocess
 import sys
 
@@ -12,15 +13,20 @@ import pytest
 from tests.support.fleet import ROOT, Process
 
 
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        return str(listener.getsockname()[1])
+
+
 class Example:
     def __init__(self, fleet, name):
         self._fleet = fleet
         self._folder = shutil.copytree(ROOT / "examples" / name, fleet.folder / name)
         own = {k: v for k, v in os.environ.items() if not k.startswith(("CELERY_", "DJANGO_"))}
-        self._env = own | {"REDIS_URL": fleet.url}
+        self._env = own | {"REDIS_URL": fleet.url, "STAND_IN_PORT": free_port(), "no_proxy": "*"}
 
-    def worker(self, app):
-        command = [sys.executable, "-m", "celery", "-A", app, "worker", "-c", "2", "-l", "INFO"]
+    def worker(self, app, slots=2):
+        command = [sys.executable, "-m", "celery", "-A", app, "worker", f"-c{slots}", "-l", "INFO"]
         process = Process([*command, "--without-mingle"], self._env, self._folder / "worker.log")
         self._fleet.processes.append(process)
         process.wait_until_ready()
@@ -97,3 +103,28 @@ def test_llm_fan_out(example):
     wrong, right = llm.python("run.py").splitlines()
     assert int(re.search(r"(\d+) timed out", wrong)[1]) > 0
     assert right == "fq.fan_out: 16 ok, 0 timed out"
+
+
+def test_webhooks(example):
+    webhooks = example("webhooks")
+    webhooks.worker("tasks", slots=6)
+    output = webhooks.python("run.py")
+    assert re.findall(r"got (.*)", output) == ["[0, 1, 2, 3, 4]"] * 6
+    assert max(map(int, re.findall(r"at most (\d+)", output))) == 2
+
+
+def test_reindex(example):
+    reindex = example("reindex")
+    reindex.worker("tasks")
+    assert reindex.python("run.py").splitlines() == [
+        f"{document}: 50 edits, indexed at [50], callers got {{50}}"
+        for document in ("handbook", "roadmap")
+    ]
+
+
+def test_llm_provider(example):
+    llm = example("llm_provider")
+    llm.worker("tasks", slots=4)
+    ours, theirs = llm.python("run.py").splitlines()
+    assert ours.startswith("our key: 30 answers, 0 got a 429")
+    assert theirs.startswith("globex-1: 15 answers, 0 got a 429")
