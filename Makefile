@@ -42,6 +42,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.floor
 	$(BIN)/python -m benchmarks.scale
+	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.scrape
 	$(BIN)/python -m benchmarks.reload
 	$(BIN)/python -m benchmarks.overload

@@ -7,10 +7,9 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from fairqueue._broker import rules
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy, escape, escape_once
-from fairqueue._broker.rules import resource_rules
+from fairqueue._broker.rules import resource_rules, resource_to_json
 from fairqueue._policy.model import ResourceOverride
 
 # An override also keeps each key as it was given, under this prefix, to be shown.
@@ -113,10 +112,9 @@ class CopyState(NamedTuple):
 def _describe(broker: Broker, copies: Sequence[Copy], tenant: str) -> Iterator[CopyState]:
     known = broker.policy().resources
     names = {copy.resource for copy in copies}.intersection(known)
-    fields = {f"r:{escape(name)}": rules._present(rules._resource(known[name])) for name in names}
+    fields = {f"r:{escape(name)}": resource_to_json(known[name]) for name in names}
     words = json.dumps(fields), escape_once(tenant), *(copy.name for copy in copies)
-    # Not through `run`, which would store this process's rules.
-    for one in map(json.loads, broker._call("describe_copies", "reads", b"", words, True)):
+    for one in map(json.loads, broker.run("describe_copies", *words)):
         # fakeredis writes an empty table as a list.
         tables = dict(one["rules"]), dict(one["state"])
         yield CopyState(one["now"], one["is_stored"], *tables, *map(one.get, CopyState._fields[4:]))

@@ -89,12 +89,12 @@ def resource_rules(keys: ResourcePolicy | ResourceOverride) -> dict[str, Any]:
     return {rule: value != UNLIMITED and value for rule, value in _present(rules).items()}
 
 
-def _resource(resource: ResourcePolicy) -> dict[str, Any]:
+def resource_to_json(resource: ResourcePolicy) -> dict[str, Any]:
     keys = resource_rules(resource) | {"slow": resource.slow and ms(resource.slow)}
     if resource.adaptive:
         keys.update(adaptive=True, limit=resource._starts_at)
         keys.update(min_limit=resource.min_limit, max_limit=resource._ceiling)
-    return keys
+    return _present(keys)
 
 
 def _present(keys: dict[str, Any]) -> dict[str, Any]:
@@ -137,7 +137,7 @@ class Rules:
         tables: dict[str, Any] = {
             **{f"p:{escape(name)}": layer_to_json(plan) for name, plan in policy.plans.items()},
             **{f"q:{escape(name)}": _present(_queue(q)) for name, q in policy.queues.items()},
-            **{f"r:{escape(name)}": _present(_resource(r)) for name, r in policy.resources.items()},
+            **{f"r:{escape(name)}": resource_to_json(r) for name, r in policy.resources.items()},
             **{
                 f"r:{resource_set((), task)}": {"per_second": n}
                 for task, n in facts.starts_per_second

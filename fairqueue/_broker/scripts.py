@@ -24,9 +24,10 @@ _READ = (
 )  # fmt: skip
 _ADD = ("enqueue", "reserve", "upload", "limit")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}
-NEED_NO_RULES = frozenset(
-    ("read", "describe", "inspect", "next_report", "is_accepted", "store_rules", "add_figures")
-)
+NEED_NO_RULES = frozenset((
+    "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "store_rules",
+    "add_figures",
+))  # fmt: skip
 
 # A library cannot use `string` or `redis.call` while it loads, so modules load on first use.
 _LOADER = """\
