@@ -1,4 +1,4 @@
-"""The scripts' own cost in Redis: with a million tenants or keys, a thousand workers, and huge jobs."""
+"""The scripts' own cost in Redis: with a million tenants or keys, many workers, and huge jobs."""
 
 import argparse
 import itertools
