@@ -1,6 +1,7 @@
 """Fair scheduling, bounded queues and overload control for Celery on Redis."""
 
 from fairqueue._app import FairQueue
+from fairqueue._broker.usage import QuotaUsage, RateUsage, Usage, UsageTotals
 from fairqueue._celery.current import Current
 from fairqueue._celery.flow import Use
 from fairqueue._errors import (
@@ -26,8 +27,12 @@ __all__ = [
     "Pushback",
     "QueueFull",
     "QuotaExceeded",
+    "QuotaUsage",
     "RateLimited",
+    "RateUsage",
     "Refused",
     "Slot",
+    "Usage",
+    "UsageTotals",
     "Use",
 ]

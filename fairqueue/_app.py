@@ -4,23 +4,25 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Iterable
+from datetime import date
 from functools import cached_property
 from typing import Any, Literal, ParamSpec, TypeVar, get_args, overload
 
 from celery import signals
 
-from fairqueue._broker import admin, inspector, resources
+from fairqueue._broker import admin, inspector, resources, usage
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client
 from fairqueue._broker.edits import PolicyEdits
 from fairqueue._broker.limits import Meter
 from fairqueue._broker.names import Copy
 from fairqueue._broker.stats import Stats
+from fairqueue._broker.usage import Usage
 from fairqueue._celery.current import Current
 from fairqueue._celery.fan_out.run import Run, open_run
 from fairqueue._celery.fan_out.start import start_run
 from fairqueue._celery.flow import KeyFrom, Resources, Use, check_use
-from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
+from fairqueue._celery.options import Deadline, Refundable, TaskCatalogue, parse_options
 from fairqueue._celery.publishing.publisher import Publisher
 from fairqueue._celery.publishing.revoking import store_revokes
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
@@ -86,7 +88,10 @@ class FairQueue:
         *,
         tenant_from: str | Callable[..., units.TenantId | None] | None = ...,
         tenant: units.TenantId | None = ...,
+        member_from: str | Callable[..., units.TenantId | None] | None = ...,
         cost: float | Callable[..., float] = ...,
+        refund_on: Refundable | Iterable[Refundable] = ...,
+        charge_retries: bool = ...,
         deadline: Deadline | None = ...,
         resource: Resources | None = ...,
         ordered_by: KeyFrom | None = ...,
@@ -183,6 +188,21 @@ class FairQueue:
     def stats(self) -> Stats:
         """The state of every queue and resource, with up to 1,000 tenants for each queue."""
         return inspector.inspect(self._broker, queues=self._task_queues())
+
+    def usage(
+        self, tenant: units.TenantId, since: date | None = None, until: date | None = None
+    ) -> Usage:
+        """What the tenant has left now, and has used on those UTC days: by default, this month."""
+        if self._is_eager():
+            return usage.of_unused(self._broker.policy(), _tenant_id(tenant), since, until)
+        return usage.read(self._broker, _tenant_id(tenant), since, until)
+
+    def refund(self, tenant: units.TenantId, cost: float) -> None:
+        """Gives the tenant that much quota back, and takes it off today's cost."""
+        name, amount = _tenant_id(tenant), units.parse_cost(cost)
+        if not self._is_eager():
+            usage.refund(self._broker, name, amount)
+        self._publisher.refusals.clear()
 
     def set_tenant(self, tenant: units.TenantId, **keys: Any) -> None:
         """Overrides the tenant's keys for the whole fleet. `None` removes one key's override."""

@@ -18,6 +18,18 @@ def utc_time(unix_s: float) -> datetime:
     return datetime.fromtimestamp(min(_LATEST_S, unix_s), timezone.utc)
 
 
+def rate_limit_fields(
+    name: str, limit: float, window_s: float, remaining: float, wait_s: float
+) -> dict[str, str]:
+    """The IETF draft's two headers for one limit."""
+    # The fields hold whole numbers, so a window such as 250 ms is scaled up to a second.
+    whole_s = math.ceil(window_s)
+    return {
+        "RateLimit-Policy": f'"{name}";q={math.floor(limit * whole_s / window_s)};w={whole_s}',
+        "RateLimit": f'"{name}";r={max(0, math.floor(remaining))};t={math.ceil(wait_s)}',
+    }
+
+
 class PolicyError(ValueError):
     """The policy, a task's options or the broker setting cannot work as written."""
 
@@ -76,13 +88,9 @@ class Refused(Exception):
             return {}
         headers = {"Retry-After": str(max(1, math.ceil(self.retry_after)))}
         if self.limit is not None and self.window is not None:
-            # The fields hold whole numbers, so a window such as 250 ms is scaled up to a second.
-            window_s = math.ceil(self.window)
-            quota = math.floor(self.limit * window_s / self.window)
-            remaining = max(0, math.floor(self.remaining or 0))
             wait_s = self.retry_after if self._exact_wait_s is None else self._exact_wait_s
-            headers["RateLimit-Policy"] = f'"{self.reason}";q={quota};w={window_s}'
-            headers["RateLimit"] = f'"{self.reason}";r={remaining};t={max(1, math.ceil(wait_s))}'
+            left = self.remaining or 0
+            headers |= rate_limit_fields(self.reason, self.limit, self.window, left, max(1, wait_s))
         return headers
 
 
@@ -99,13 +107,13 @@ class QuotaExceeded(Refused):
 
 
 class QueueFull(Refused):
-    """A bound is reached: the tenant's (429), or the queue's (503)."""
+    """A bound is reached: the tenant's or the member's (429), or the queue's (503)."""
 
     _default_reason = "queue_full"
 
     @property
     def http_status(self) -> int:
-        return 429 if self.reason == "tenant_full" else 503
+        return 429 if self.reason in ("tenant_full", "member_full") else 503
 
 
 class Overloaded(Refused):

@@ -16,7 +16,7 @@ from redis import RedisError, exceptions
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument
-from fairqueue._broker.names import escape
+from fairqueue._broker.names import escape, owner_name
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.tasks import NewTask, PackedTask
 
@@ -46,7 +46,7 @@ class RunOptions:
 
 @dataclass(slots=True)
 class _Demand:
-    """What a group asks of one queue for one tenant."""
+    """What a group asks of one queue for one tenant, or one member of it."""
 
     importance: int
     tasks: int = 0
@@ -70,16 +70,16 @@ class Group:
         self._mode, self._first_queue = mode, first_queue
         self._spool = _Spool(_IN_MEMORY_BYTES)
         self._total = 0
-        # By tenant, and then by queue.
-        self._demands: dict[str, dict[str, _Demand]] = {}
+        # By tenant, and then by queue and member.
+        self._demands: dict[str, dict[tuple[str, str | None], _Demand]] = {}
         self._can_ever_fit = False
         # Of the try that is under way: its id, and how far it has got.
         self._id, self._reserved, self._uploaded = "", 0, 0
 
     def add(self, task: NewTask, packed: PackedTask) -> None:
-        by_queue = self._demands.setdefault(task.tenant, {})
-        if (demand := by_queue.get(task.queue)) is None:
-            demand = by_queue[task.queue] = _Demand(task.importance)
+        own, place = self._demands.setdefault(task.tenant, {}), (task.queue, task.member)
+        if (demand := own.get(place)) is None:
+            demand = own[place] = _Demand(task.importance)
         demand.importance = min(demand.importance, task.importance)
         demand.tasks += 1
         demand.size += packed.size
@@ -146,11 +146,14 @@ class Group:
         bytes_before: Counter[str] = Counter()
         words: list[Argument] = []
         count = 0
-        for tenant, by_queue in self._demands.items():
-            cost = sum(demand.cost for demand in by_queue.values())
-            for queue, demand in by_queue.items():
-                words += escape(queue), escape(tenant), demand.tasks, demand.size, cost
+        for tenant, own in self._demands.items():
+            cost = sum(demand.cost for demand in own.values())
+            own_before: Counter[str] = Counter()
+            for (queue, member), demand in own.items():
+                words += escape(queue), owner_name(tenant, member), demand.tasks, demand.size, cost
                 words += demand.importance, tasks_before[queue], bytes_before[queue]
+                words.append(own_before[queue])
+                own_before[queue] += demand.tasks
                 tasks_before[queue] += demand.tasks
                 bytes_before[queue] += demand.size
                 cost, count = _CHARGED_ALREADY, count + 1

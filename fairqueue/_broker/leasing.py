@@ -69,6 +69,16 @@ class QueueList(NamedTuple):
         return f"*{self.id}:{len(self.names)}"
 
 
+class Keeping(NamedTuple):
+    """A worker's slots, and those of its queues that keep some free."""
+
+    slots: int
+    queues: Sequence[str]
+
+    def pack(self) -> str:
+        return f"{self.slots} {_joined(self.queues)}"
+
+
 class WorkerInfo(NamedTuple):
     """What a worker tells the broker of itself, at each sweep."""
 
@@ -92,6 +102,8 @@ class Swept(NamedTuple):
     oldest: dict[str, tuple[float, str]]
     # All of the worker's leases, if the broker has more than the worker knows of.
     lease_ids: list[str]
+    # For a queue whose task in `oldest` is past its tenant's own `alert_age`: that age in seconds.
+    own_alert_ages: dict[str, float]
 
 
 def _seconds(wait_ms: int) -> float | None:
@@ -126,13 +138,15 @@ def fetch(
     endings: Iterable[Ending] = (),
     *,
     strict: bool = False,
+    keeping: Keeping | None = None,
 ) -> Fetched:
     """Ends the worker's leases, and starts up to `free` tasks under those numbered from `number`.
 
     If this raises, those leases may exist all the same, or come to; end them as "unstarted".
     """
     source = queues.reference if isinstance(queues, QueueList) else _joined(queues)
-    words: list[Argument] = [worker_id, number, free, int(strict), source]
+    kept = keeping.pack() if keeping else ""
+    words: list[Argument] = [worker_id, number, free, int(strict), source, kept]
     for lease, outcome, took_us, detail in endings:
         words += number_of(lease), outcome, took_us, detail
     try:
@@ -196,9 +210,17 @@ def sweep(
         _seconds(again_ms),
         worker_count,
         list(map(unescape, reporting)),
-        {unescape(queue): (age_ms / 1000, unescape(tenant)) for queue, age_ms, tenant in oldest},
+        {unescape(queue): (age_ms / 1000, unescape(tenant)) for queue, age_ms, tenant, _ in oldest},
         [lease_id(info.worker_id, int(number)) for number in numbers if number.isdigit()],
+        {unescape(queue): alert_ms / 1000 for queue, _, _, alert_ms in oldest if alert_ms},
     )
+
+
+def keep_slots(broker: Broker, worker_id: str, keeping: Keeping, lasts_s: float) -> None:
+    """Counts the worker's slots toward those queues' for `lasts_s`. With 0 slots it leaves them."""
+    for start in range(0, len(keeping.queues), _QUEUES_A_CALL):
+        some = keeping._replace(queues=keeping.queues[start : start + _QUEUES_A_CALL])
+        broker.run("keep_slots", worker_id, ms(lasts_s), some.pack())
 
 
 def sign_off(broker: Broker, info: WorkerInfo) -> None:

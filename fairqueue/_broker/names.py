@@ -28,6 +28,16 @@ def unescape(name: str | bytes) -> str:
     return unquote(text, errors="surrogatepass") if "%" in text else text
 
 
+def owner_name(tenant: str, member: str | None) -> str:
+    return f"{escape(tenant)}/{escape_once(member)}" if member else escape(tenant)
+
+
+def parse_owner(name: bytes) -> tuple[str, str | None]:
+    """The tenant and the member."""
+    tenant, _, member = name.partition(b"/")
+    return unescape(tenant), unescape(member) if member else None
+
+
 def resource_set(resources: Iterable[str], rate_limited_task: str | None = None) -> str:
     """What a task needs in order to start: its resources, and its own fleet-wide `rate_limit`.
 
@@ -77,6 +87,9 @@ class Keys:
 
     def queue(self, name: str, *parts: str) -> str:
         return ":".join((f"{self._own}q", escape(name), *parts))
+
+    def usage(self, month: int, *escaped_tenant: str) -> str:
+        return ":".join((f"{self._own}usage:{month}", *escaped_tenant))
 
     def subscription_wake(self, subscription_id: str) -> str:
         return f"{self._own}sub:{subscription_id}:wake"

@@ -39,6 +39,7 @@ class Batch:
         self.total = 0
         # The first task's queue and tenant.
         self.home = "", ""
+        self.first_member: str | None = None
         # The id of the waiting task that its one task was merged into.
         self.merged_into: str | None = None
         self._mode = "started" if started else "whole" if whole or run else "task"
@@ -58,7 +59,7 @@ class Batch:
                     "message_size", task.queue, task.tenant, None, MAX_MESSAGE_BYTES, size
                 )
             if not self.total:
-                self.home = task.queue, task.tenant
+                self.home, self.first_member = (task.queue, task.tenant), task.member
             self.total += 1
             self._size += size
             if self._too_large:
@@ -104,7 +105,7 @@ class Batch:
     def _fits_one_call(self) -> bool:
         if self.total > CALL_TASKS or self._size > CALL_BYTES:
             return False
-        owners = ((task.queue, task.tenant) for task, _ in self._few)
+        owners = ((task.queue, task.tenant, task.member) for task, _ in self._few)
         return self.total <= CALL_TENANTS or len(set(owners)) <= CALL_TENANTS
 
     def _enqueue(self, broker: Broker, count_refusal: bool) -> Verdict | None:

@@ -26,6 +26,11 @@ _KINDS: dict[str, tuple[type[errors.Refused], str]] = {
         errors.QueueFull,
         "tenant {tenant!r} is at its bound of {limit:.0f} waiting tasks in queue {queue!r}",
     ),
+    "member_full": (
+        errors.QueueFull,
+        "member {member!r} of tenant {tenant!r} is at its bound of {limit:.0f} waiting tasks in "
+        "queue {queue!r}",
+    ),
     "queue_full": (
         errors.QueueFull,
         "queue {queue!r} (max_queued {limit:.0f}) has no more room for tenant {tenant!r}",
@@ -56,6 +61,14 @@ _TOO_LARGE = {
         "{asked:,.0f} tasks at once can never fit: the max_queued of tenant {tenant!r} is "
         "{limit:,.0f}; send them in smaller parts"
     ),
+    "member": (
+        "{asked:,.0f} tasks at once can never fit: the member_max_queued of tenant {tenant!r} is "
+        "{limit:,.0f}; send them in smaller parts"
+    ),
+    "members": (
+        "{asked:,.0f} tasks at once can never fit: the max_queued of tenant {tenant!r} is "
+        "{limit:,.0f}, and its last tenth is kept for small members; send them in smaller parts"
+    ),
     "queue": (
         "{asked:,.0f} tasks at once can never fit: the max_queued of queue {queue!r} is "
         "{limit:,.0f}, and its last tenth is kept for small tenants; send them in smaller parts"
@@ -65,6 +78,10 @@ _TOO_LARGE = {
         "{limit:,.0f}, and its last tenth is kept for small tenants; send less at a time"
     ),
 }
+_NO_ROOM_FOR_MEMBER = (
+    "tenant {tenant!r} (max_queued {limit:.0f}) has no more room for member {member!r} in queue "
+    "{queue!r}"
+)
 # It keeps no state, so forked processes do not all draw the same numbers.
 _jitter = random.SystemRandom()
 _MAX_JITTER_S = 30.0
@@ -98,6 +115,8 @@ class Verdict(NamedTuple):
     retry_at_s: float | None = None
     # The bound that the work can never fit, if that is the cause.
     bound: str | None = None
+    # The member that holds too much, if that is the cause.
+    member: str | None = None
 
     @classmethod
     def parse(cls, reply: list[bytes]) -> Verdict:
@@ -108,8 +127,8 @@ class Verdict(NamedTuple):
             ms and ms / 1000 for ms in (wait_ms, window_ms, retry_at_ms)
         )
         names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
-        bound = reply[8].decode() if reply[8:] else None
-        return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound)
+        bound, member = reply[8].decode() or None, unescape(reply[9]) if reply[9:] else None
+        return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound, member)
 
     def to_error(self) -> errors.Refused:
         if self.bound and self.bound.startswith("tokens "):
@@ -121,6 +140,8 @@ class Verdict(NamedTuple):
             text = _TOO_LARGE[self.bound]
             if not self.limit:
                 text = text.partition("; send")[0]  # No smaller part would fit either.
+        elif self.member and self.reason == "tenant_full":
+            text = _NO_ROOM_FOR_MEMBER
         retry_after = None if self.wait_s is None else with_jitter(self.wait_s)
         message = text.format(**self._asdict(), window=self.window_s, asked=self.amount)
         retry_at = None if self.retry_at_s is None else errors.utc_time(self.retry_at_s)

@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 from fairqueue._broker.names import escape, escape_once, resource_set, unescape
-from fairqueue._policy.fields import UNLIMITED
+from fairqueue._policy.fields import NEVER, UNLIMITED
 from fairqueue._policy.model import (
     BUILT_IN,
     BreakerPolicy,
@@ -20,6 +20,9 @@ from fairqueue._policy.model import (
     TenantPolicy,
 )
 from fairqueue._policy.units import DEFAULT_TENANT, Quota, Rate
+
+# A tenant's `alert_age` of "never".
+NEVER_LATE = -1
 
 
 class TaskFacts(NamedTuple):
@@ -41,6 +44,8 @@ def layer_to_json(layer: TenantPolicy) -> dict[str, Any]:
             keys[key] = [value.count, value.period_s * 1000]
         elif isinstance(value, Quota):
             keys[key] = [value.count, value.period]
+        elif key == "alert_age" and value is not None:
+            keys[key] = NEVER_LATE if value == NEVER else ms(value)
         elif value is not None:
             keys[key] = escape(value) if key == "plan" else value != UNLIMITED and value
     return keys
@@ -52,10 +57,23 @@ def layer_from_json(stored: dict[str, Any]) -> TenantPolicy:
         keys["rate"] = Rate(keys["rate"][0], keys["rate"][1] / 1000)
     if keys.get("quota"):
         keys["quota"] = Quota(*keys["quota"])
+    if "alert_age" in keys:
+        keys["alert_age"] = NEVER if keys["alert_age"] == NEVER_LATE else keys["alert_age"] / 1000
     if "plan" in keys:
         keys["plan"] = unescape(keys["plan"])
     layer = {key: UNLIMITED if value is False else value for key, value in keys.items()}
     return TenantPolicy.model_validate(layer)
+
+
+def _kept(queue: QueuePolicy) -> dict[str, Any]:
+    """`fairness/claims.lua` has the names of the reservations."""
+    reserved = {f"p:{escape(plan)}": slots for plan, slots in queue.reserved_for_plans.items()}
+    reserved |= {f"t:{escape(name)}": slots for name, slots in queue.reserved_for_tenants.items()}
+    return {
+        "headroom": queue.headroom,
+        "reserved": reserved,
+        "all_reserved": sum(reserved.values()),
+    }
 
 
 def _queue(queue: QueuePolicy) -> dict[str, Any]:
@@ -66,6 +84,7 @@ def _queue(queue: QueuePolicy) -> dict[str, Any]:
         "target_wait": queue.target_wait and ms(queue.target_wait),
         "lifo": queue.order == "adaptive_lifo" or None,
         "by_cost": queue.charge == "cost" or None,
+        "kept": _kept(queue) if queue._kept_slots else None,
     }
 
 
@@ -150,6 +169,7 @@ class Rules:
                 "lease": ms(policy.lease),
                 "max_deliveries": policy.max_deliveries,
                 "dry_run": policy.dry_run,
+                "keep_usage": policy.keep_usage,
                 "acks_late": facts.acks_late,
                 "has_ack_exceptions": bool(facts.ack_exceptions),
                 "has_tenants": bool(policy.tenants),

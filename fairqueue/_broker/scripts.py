@@ -20,7 +20,7 @@ Access = Literal["reads", "adds", "drains"]
 _FLAGS: dict[Access, str] = {"reads": "'no-writes'", "adds": "", "drains": "'allow-oom'"}
 _READ = (
     "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "check_fit",
-    "has_rules",
+    "has_rules", "allowance",
 )  # fmt: skip
 _ADD = ("enqueue", "reserve", "upload", "limit")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}

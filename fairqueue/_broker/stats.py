@@ -11,7 +11,7 @@ RECENT_MINUTES = 5
 # Why a queue is late. The alerts page someone for each of these but "one_tenant".
 LateCause = Literal["no_worker", "stalled", "many_tenants", "one_tenant"]
 # What tasks wait for, apart from slots. The last two are scheduled, and the others are queued.
-WaitCause = Literal["order", "unique", "resource", "debounce", "pushback"]
+WaitCause = Literal["order", "unique", "resource", "member", "debounce", "pushback"]
 BreakerState = Literal["closed", "open", "half_open"]
 
 

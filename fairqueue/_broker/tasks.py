@@ -7,7 +7,7 @@ import struct
 from dataclasses import dataclass
 from typing import NamedTuple, TypedDict
 
-from fairqueue._broker.names import Copy, escape, escape_once, unescape
+from fairqueue._broker.names import Copy, escape, escape_once, owner_name, parse_owner, unescape
 
 NO_ITEM = "-"
 _REQUEST_NUMBERS, _TAIL_NUMBERS = struct.Struct("<dddB"), struct.Struct("<dHI")
@@ -45,8 +45,23 @@ class Flow(TypedDict, total=False):
     max_debounce: int
 
 
-def flow_text(flow: Flow | None) -> str:
-    return json.dumps(flow, separators=(",", ":")) if flow else ""
+class Billing(TypedDict, total=False):
+    """How a task is charged and refunded, which `limits/charges.lua` explains."""
+
+    is_retry: bool
+    is_free: bool
+    refund_on: str
+
+
+def flow_text(flow: Flow | None, billing: Billing | None = None) -> str:
+    fields = {**(flow or {}), "billing": billing} if billing else flow
+    return json.dumps(fields, separators=(",", ":")) if fields else ""
+
+
+def _parse_flow(text: bytes) -> Flow | None:
+    fields = json.loads(text)
+    fields.pop("billing", None)
+    return fields or None
 
 
 class PackedTask(NamedTuple):
@@ -85,12 +100,15 @@ class NewTask:
     # It carries on work that has started, as a retry or a chain's next link does. Such a task is
     # charged, and never refused.
     is_started: bool = False
-    # Its tenant was given to a whole canvas, and so holds for every later step.
+    # Its tenant, or its member, was given to a whole canvas, and so holds for every later step.
     is_pinned: bool = False
+    is_member_pinned: bool = False
     # A report of it, once it is revoked, must read its body: for a chord or later steps there.
     needs_body: bool = True
     item: Item | None = None
     flow: Flow | None = None
+    billing: Billing | None = None
+    member: str | None = None
 
     @property
     def earliest_deadline_ms(self) -> int:
@@ -100,8 +118,8 @@ class NewTask:
         payload, kept = self.payload, self.kept if self.kept <= _MOST_KEPT else 0
         inline = len(payload) if len(payload) <= _MOST_INLINE else kept
         item = self.item["place"] if self.item else ""
-        names = f"{escape(self.queue)}\0{escape(self.tenant)}\0{item}\0{escape(self.name)}\0"
-        names += f"{flow_text(self.flow)}\0"
+        owner, extra = owner_name(self.tenant, self.member), flow_text(self.flow, self.billing)
+        names = f"{escape(self.queue)}\0{owner}\0{item}\0{escape(self.name)}\0{extra}\0"
         tail = _TAIL_NUMBERS.pack(self.cost, kept, len(payload) - inline) + names.encode()
         deadline_ms = _earlier(self.deadline_ms, self.expires_ms)
         front = _REQUEST_NUMBERS.pack(self.eta_ms, deadline_ms, self.inherited_ms, self.importance)
@@ -128,6 +146,7 @@ class StoredTask(NamedTuple):
     # The number of its arrival in its queue.
     seq: int = 0
     flow: Flow | None = None
+    member: str | None = None
 
     @property
     def copies(self) -> list[Copy]:
@@ -142,12 +161,12 @@ class StoredTask(NamedTuple):
         tail_at = record.index(0, _HEAD_NUMBERS.size) + 1
         lane = record[_HEAD_NUMBERS.size : tail_at - 1].decode()
         cost = _TAIL_NUMBERS.unpack_from(record, tail_at)[0]
-        queue, tenant, item, name, flow, inline = record[tail_at + _TAIL_NUMBERS.size :].split(
-            b"\0", 5
-        )
+        names_at = tail_at + _TAIL_NUMBERS.size
+        queue, owner, item, name, extra, inline = record[names_at:].split(b"\0", 5)
+        tenant, member = parse_owner(owner)
         return cls(
             unescape(queue),
-            unescape(tenant),
+            tenant,
             int(lane[0]),
             lane[1:].removeprefix("!"),
             int(due_ms),
@@ -160,18 +179,20 @@ class StoredTask(NamedTuple):
             inline + overflow,
             bool(flags & _REDELIVERED),
             int(seq),
-            json.loads(flow) if flow else None,
+            _parse_flow(extra) if extra else None,
+            member,
         )
 
     @classmethod
     def parse_text(cls, text: bytes) -> StoredTask:
         """From the form of `records/task_text.lua`."""
-        queue, tenant, lane, due, _, deadline, cost, tries, flags, item, task_id, name, payload = (
+        queue, owner, lane, due, _, deadline, cost, tries, flags, item, task_id, name, payload = (
             text.split(b" ", 12)
         )
+        tenant, member = parse_owner(owner)
         return cls(
             unescape(queue),
-            unescape(tenant),
+            tenant,
             int(lane[:1]),
             lane[1:].decode(),
             int(due),
@@ -183,6 +204,7 @@ class StoredTask(NamedTuple):
             unescape(name),
             payload,
             int(flags) >= _REDELIVERED,
+            member=member,
         )
 
 

@@ -46,8 +46,16 @@ class Current:
 
     @property
     def member(self) -> str | None:
-        self._running()
-        return None
+        task, request = self._running()
+        if metadata := lineage.metadata_of(request):
+            return metadata.get("member")
+        member = units.parse_member(eager.options_of(request).get("member"))
+        with contextlib.suppress(Exception):
+            arguments = request.args or (), request.kwargs or {}
+            member = member or self._catalogue.options(task).member_of(*arguments)
+        parent = lineage.find_parent()
+        is_of_same_tenant = parent and parent.metadata.get("tenant") == self.tenant
+        return member or (parent.metadata.get("member") if parent and is_of_same_tenant else None)
 
     @property
     def deadline(self) -> datetime | None:

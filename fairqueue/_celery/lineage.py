@@ -35,8 +35,9 @@ class Origin:
     parent: Parent | None = None
     # What the previous task returned, which Celery puts first among the arguments.
     result: object = NO_RESULT
-    # Given to a whole canvas. The tenant then follows every later step.
+    # Given to a whole canvas. The tenant and the member then follow every later step.
     tenant: object = None
+    member: object = None
     deadline: object = None
     item: Item | None = None
 

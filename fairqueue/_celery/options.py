@@ -7,10 +7,10 @@ import logging
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 from datetime import datetime
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn, get_args
 
 from fairqueue._broker.names import resource_set
-from fairqueue._broker.tasks import Flow
+from fairqueue._broker.tasks import Billing, Flow
 from fairqueue._celery.arguments import Args, Kwargs, Reader, ToModels, argument_reader, read_with
 from fairqueue._celery.flow import FlowOptions, check_use, flow_parsers, uses_in
 from fairqueue._errors import PolicyError
@@ -21,12 +21,14 @@ from fairqueue._policy.model import Policy
 logger = logging.getLogger("fairqueue")
 KEYWORDS = (
     "tenant_from", "tenant", "cost", "deadline", "importance", "retry_budget",
+    "member_from", "refund_on", "charge_retries",
     "resource", "ordered_by", "unique_by", "debounce", "max_debounce",
 )  # fmt: skip
 # These have a meaning only beside the others.
 _NEEDED_BESIDE = {"debounce": ("unique_by",), "max_debounce": ("unique_by", "debounce")}
 _NO_FLOW = FlowOptions()
 Deadline = units.Duration | datetime
+Refundable = Literal["failed", "expired", "revoked", "dead"]
 
 
 def parse_deadline(value: object) -> float | datetime:
@@ -50,8 +52,23 @@ def _parse_budget(value: object) -> float:
     return ratio
 
 
+def _parse_refund_on(value: object) -> str:
+    """The outcomes, joined by spaces."""
+    outcomes = list(value) if isinstance(value, list | tuple | set | frozenset) else [value]
+    for outcome in outcomes:
+        if outcome not in get_args(Refundable):
+            raise ValueError(f"{outcome!r} is not one of {', '.join(get_args(Refundable))}")
+    return " ".join(sorted(set(outcomes)))
+
+
+def _parse_flag(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise TypeError(f"give True or False, not {value!r}")
+    return value
+
+
 class _Withheld:
-    """Stands in for the previous link's result, which must not become the tenant."""
+    """Stands in for the previous link's result, which must not become the tenant or the member."""
 
     def _refuse(self, *_: object) -> NoReturn:
         raise LookupError("the result of the previous task cannot name a tenant")
@@ -67,19 +84,35 @@ class TaskOptions:
     deadline: float | datetime | None = None
     importance: int = 1
     retry_budget: float | None = None
+    member_from: Callable[..., object] | None = None
+    refund_on: str = ""
+    charge_retries: bool = True
     flow: FlowOptions = _NO_FLOW
     to_models: ToModels | None = None
 
     def tenant_of(self, args: Args, kwargs: Kwargs, *, first_is_result: bool = False) -> str | None:
         if self.tenant_from is None:
             return self.tenant
-        read = self.tenant_from
+        return units.parse_tenant(self._owner(self.tenant_from, args, kwargs, first_is_result))
 
+    def member_of(self, args: Args, kwargs: Kwargs, *, first_is_result: bool = False) -> str | None:
+        if self.member_from is None:
+            return None
+        return units.parse_member(self._owner(self.member_from, args, kwargs, first_is_result))
+
+    def billing(self, *, is_retry: bool) -> Billing:
+        billing: Billing = {"refund_on": self.refund_on} if self.refund_on else {}
+        if is_retry:
+            billing["is_retry"] = True
+            if not self.charge_retries:
+                billing["is_free"] = True
+        return billing
+
+    def _owner(self, read: Reader, args: Args, kwargs: Kwargs, first_is_result: bool) -> object:
         def without_result(_: object, /, *rest: Any, **keywords: Any) -> object:
             return read(_Withheld(), *rest, **keywords)
 
-        function = without_result if first_is_result else read
-        return units.parse_tenant(self._call(function, args, kwargs))
+        return self._call(without_result if first_is_result else read, args, kwargs)
 
     def cost_of(self, args: Args, kwargs: Kwargs) -> float:
         if not callable(self.cost):
@@ -100,14 +133,17 @@ class TaskOptions:
 def parse_options(
     task_name: str, signature: inspect.Signature, given: Mapping[str, Any], policy: Policy
 ) -> TaskOptions:
-    def tenant_from(value: object) -> Callable[..., object]:
-        if given.get("tenant") is not None:
-            raise ValueError("give tenant_from or tenant, not both")
+    def owner_from(value: object) -> Callable[..., object]:
         if isinstance(value, str):
             return argument_reader(signature, value)
         if not callable(value):
             raise TypeError(f"give an argument's name or a callable, not {value!r}")
         return value
+
+    def tenant_from(value: object) -> Callable[..., object]:
+        if given.get("tenant") is not None:
+            raise ValueError("give tenant_from or tenant, not both")
+        return owner_from(value)
 
     def tenant(value: object) -> str | None:
         if callable(value) or (isinstance(value, str) and value in signature.parameters):
@@ -124,6 +160,9 @@ def parse_options(
         "deadline": parse_deadline,
         "importance": units.parse_importance,
         "retry_budget": _parse_budget,
+        "member_from": owner_from,
+        "refund_on": _parse_refund_on,
+        "charge_retries": _parse_flag,
         **of_flow,
     }
     parsed = {}
@@ -168,7 +207,7 @@ def _keyword_on(task: Any, keyword: str) -> object:
         return value.__func__
     if _is_from_decorator(task, keyword) or not hasattr(value, "__get__"):
         return value
-    return getattr(task, keyword) if keyword == "tenant_from" else None
+    return getattr(task, keyword) if keyword in ("tenant_from", "member_from") else None
 
 
 class TaskCatalogue:
@@ -183,6 +222,14 @@ class TaskCatalogue:
     def find(self, name: str) -> Any:
         app = self._app
         return app.tasks.get(name) if app.finalized or app.autofinalize else None
+
+    def check_without_tenant(self, name: str) -> None:
+        """For new work that names no tenant. Celery's own tasks never have one to give."""
+        if self._policy().require_tenant and not name.startswith("celery."):
+            raise TypeError(
+                f"task {name} has no tenant, and the policy has require_tenant. Give the task "
+                "tenant_from or tenant, or pass apply_async(tenant=...)"
+            )
 
     def resource_problems(self, defined: Collection[str], policy: Policy) -> list[str]:
         """A line for each use of a resource that would not work under the policy.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Callable
 from typing import Annotated, Any, Literal
@@ -12,6 +13,8 @@ from fairqueue._policy import units
 
 Unlimited = Literal["unlimited"]
 UNLIMITED: Unlimited = "unlimited"
+Never = Literal["never"]
+NEVER: Never = "never"
 # The scheduler divides nanoseconds by the weight, and keeps whole numbers.
 MIN_WEIGHT, MAX_WEIGHT = 0.001, 10_000
 
@@ -63,6 +66,22 @@ def _exception_names(value: object) -> tuple[str, ...]:
     return tuple(names)
 
 
+def _days(value: object) -> int:
+    """A bare number is days here, since nobody keeps figures for 62 seconds."""
+    try:
+        days = units.parse_number(value)
+    except (TypeError, ValueError):
+        days = units.parse_duration(value) / 86400
+    if not 0 <= days <= 3660:
+        raise ValueError(f'{value!r} is not between 0 and 3,660 days; give it as "62d"')
+    return math.ceil(days)
+
+
+def _seconds_or_never(value: object) -> float | Never:
+    return NEVER if _word(value) == NEVER else _seconds(value)
+
+
+_seconds = _between(units.parse_duration, 0.001, unit="s")
 _count = _between(_whole, 1)
 _bound = _between(_whole, 0)
 
@@ -77,9 +96,11 @@ Ratio = Annotated[float, PlainValidator(_between(units.parse_number, 0.01, 1)), 
 Weight = Annotated[
     float, PlainValidator(_between(units.parse_number, MIN_WEIGHT, MAX_WEIGHT)), _NUMBER_OR_TEXT
 ]
-Seconds = Annotated[
-    float, PlainValidator(_between(units.parse_duration, 0.001, unit="s")), _NUMBER_OR_TEXT
+Seconds = Annotated[float, PlainValidator(_seconds), _NUMBER_OR_TEXT]
+SecondsOrNever = Annotated[
+    float | Never, PlainValidator(_seconds_or_never), _AS_IS, _NUMBER_OR_TEXT
 ]
+Days = Annotated[int, PlainValidator(_days), _NUMBER_OR_TEXT]
 LeaseSeconds = Annotated[
     float, PlainValidator(_between(units.parse_duration, 0.5, 86400, "s")), _NUMBER_OR_TEXT
 ]

@@ -31,6 +31,18 @@ class _Section(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", use_attribute_docstrings=True)
 
 
+def _with_ids_as_text(value: object) -> object:
+    if not isinstance(value, Mapping):
+        return value
+    try:
+        tenants = {units.parse_tenant(key): keys for key, keys in value.items()}
+    except TypeError as error:
+        raise ValueError(str(error)) from None
+    if None in tenants or len(tenants) != len(value):
+        raise ValueError("each tenant needs an id of its own, and an id cannot be empty")
+    return tenants
+
+
 class TenantPolicy(_Section):
     """One layer of a tenant's settings. A key that is left out comes from the layer below."""
 
@@ -52,6 +64,12 @@ class TenantPolicy(_Section):
     """The cost admitted per calendar hour, day or month (UTC), such as "1000/day"."""
     on_limit: Annotated[Literal["reject", "defer"], Choice] | None = None
     """Whether work past the rate or quota is refused, or accepted and started later."""
+    member_max_queued: fields.BoundOrUnlimited | None = None
+    """The most tasks that each of its members may have waiting in one queue."""
+    member_max_running: fields.CountOrUnlimited | None = None
+    """The most tasks that each of its members may have running from one queue."""
+    alert_age: fields.SecondsOrNever | None = None
+    """The age past which its waiting work is late, in place of the queue's, or "never"."""
 
     def _over(self, below: TenantPolicy) -> TenantPolicy:
         return below.model_copy(update={key: value for key, value in self if value is not None})
@@ -83,6 +101,14 @@ class QueuePolicy(_Section):
     """The slots of a patient queue's worker; 1 by default."""
     enabled: bool = True
     """False keeps the queue a stock Celery list."""
+    headroom: fields.Bound = 0
+    """Slots kept free for tenants that had nothing running or waiting."""
+    reserved_for_plans: dict[str, fields.Bound] = Field(default_factory=dict)
+    """Slots kept free for each plan's tenants together, less what they run now."""
+    reserved_for_tenants: dict[str, fields.Bound] = Field(default_factory=dict)
+    """Slots kept free for each tenant, less what it runs now."""
+
+    _ids_as_text = field_validator("reserved_for_tenants", mode="before")(_with_ids_as_text)
 
     @model_validator(mode="after")
     def _check(self) -> QueuePolicy:
@@ -95,7 +121,19 @@ class QueuePolicy(_Section):
             raise ValueError('order = "adaptive_lifo" needs a target_wait, such as "1s"')
         if self.concurrency and not self.patient:
             raise ValueError("concurrency sizes a patient queue's worker; add patient = true")
+        if self._kept_slots and not self.enabled:
+            raise ValueError("a stock list cannot keep slots; remove enabled = false")
+        if self.patient and self._kept_slots >= (self.concurrency or 1):
+            raise ValueError(
+                f"it keeps {self._kept_slots} of its worker's {self.concurrency or 1} slots, and "
+                "everyone else needs one; raise concurrency"
+            )
         return self
+
+    @cached_property
+    def _kept_slots(self) -> int:
+        reserved = (*self.reserved_for_plans.values(), *self.reserved_for_tenants.values())
+        return self.headroom + sum(reserved)
 
     @property
     def _late_after_s(self) -> float:
@@ -209,6 +247,10 @@ class Policy(_Section):
     """Count what rates and quotas would refuse, and refuse nothing."""
     fleet_rate_limits: bool = False
     """Make Celery's `rate_limit` option hold for the whole fleet."""
+    require_tenant: bool = False
+    """Make new work that names no tenant a `TypeError` at the call."""
+    keep_usage: fields.Days = 62
+    """For how many days each tenant's usage is kept; 0 turns that off."""
     defaults: TenantPolicy = TenantPolicy()
     plans: dict[str, TenantPolicy] = Field(default_factory=dict)
     tenants: dict[str, TenantPolicy] = Field(default_factory=dict)
@@ -221,18 +263,7 @@ class Policy(_Section):
         except ValidationError as error:
             raise PolicyError(explain(error, Policy)) from None
 
-    @field_validator("tenants", mode="before")
-    @classmethod
-    def _ids_as_text(cls, value: object) -> object:
-        if not isinstance(value, Mapping):
-            return value
-        try:
-            tenants = {units.parse_tenant(key): keys for key, keys in value.items()}
-        except TypeError as error:
-            raise ValueError(str(error)) from None
-        if None in tenants or len(tenants) != len(value):
-            raise ValueError("each tenant needs an id of its own, and an id cannot be empty")
-        return tenants
+    _ids_as_text = field_validator("tenants", mode="before")(_with_ids_as_text)
 
     @model_validator(mode="after")
     def _check(self) -> Policy:
@@ -242,6 +273,8 @@ class Policy(_Section):
         self._check_plan("defaults.", self.defaults)
         for name, tenant in self.tenants.items():
             self._check_plan(f"tenants.{name}.", tenant)
+        for name, queue in self.queues.items():
+            self._check_reservations(f"queues.{name}.", queue)
         if "" in self.resources:
             raise ValueError("resources: a resource needs a name")
         return self
@@ -250,6 +283,23 @@ class Policy(_Section):
         if layer.plan is not None and layer.plan not in self.plans:
             hint = did_you_mean(layer.plan, self.plans, "plans")
             raise PolicyError(f"{where}plan: there is no [plans.{layer.plan}]; {hint}")
+
+    def _check_reservations(self, where: str, queue: QueuePolicy) -> None:
+        for plan in queue.reserved_for_plans:
+            if plan not in self.plans:
+                hint = did_you_mean(plan, self.plans, "plans")
+                raise PolicyError(f"{where}reserved_for_plans: there is no [plans.{plan}]; {hint}")
+        for tenant, slots in queue.reserved_for_tenants.items():
+            most = self._tenant(tenant).max_running
+            if isinstance(most, int) and most < slots:
+                raise PolicyError(
+                    f"{where}reserved_for_tenants: {tenant!r} could never use {slots} slots, since "
+                    f"its max_running is {most}"
+                )
+
+    @cached_property
+    def _keeping_queues(self) -> frozenset[str]:
+        return frozenset(name for name, queue in self.queues.items() if queue._kept_slots)
 
     def _queue(self, name: str) -> QueuePolicy:
         return self.queues.get(name, _ANY_QUEUE)

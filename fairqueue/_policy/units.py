@@ -193,6 +193,10 @@ def parse_tenant(value: object) -> str | None:
     return _parse_id(value, "a tenant id")
 
 
+def parse_member(value: object) -> str | None:
+    return _parse_id(value, "a member id")
+
+
 def parse_key(value: object) -> str | None:
     """A key as its text, or None for no key. Several parts make a JSON list of their texts."""
     if not isinstance(value, tuple | list):

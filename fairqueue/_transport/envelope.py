@@ -107,6 +107,8 @@ def read_canvas(task: NewTask, body: Any) -> None:
 def _worker_metadata(task: NewTask) -> dict[str, Any]:
     """What a worker must know that the broker's record of the task does not say."""
     metadata: dict[str, Any] = {"pinned": True} if task.is_pinned else {}
+    if task.is_member_pinned:
+        metadata["member_pinned"] = True
     if task.item:
         metadata["item"] = task.item
     if task.expires_ms:
@@ -117,7 +119,7 @@ def _worker_metadata(task: NewTask) -> dict[str, Any]:
 def stock_metadata(task: NewTask) -> dict[str, Any]:
     """For a message that goes to a stock list, so that its children keep the tenant."""
     own = {"tenant": task.tenant, "cost": task.cost, "deadline": task.earliest_deadline_ms}
-    return _worker_metadata(task) | own
+    return _worker_metadata(task) | own | ({"member": task.member} if task.member else {})
 
 
 def pack(message: Message, task: NewTask) -> None:
@@ -164,6 +166,8 @@ def unpack(stored: StoredTask) -> Message:
     properties = _usual_properties(stored.task_id, stored.queue) | own_properties
     metadata = properties.setdefault(METADATA, {})
     metadata.update(tenant=stored.tenant, cost=stored.cost)
+    if stored.member:
+        metadata["member"] = stored.member
     if stored.deadline_ms:
         metadata.setdefault("deadline", stored.deadline_ms)
     if stored.item == NO_ITEM:

@@ -32,6 +32,7 @@ LASTING_KEYS = (
     "rule-times",
     "rules-by-policy",
     "resource-overrides",
+    "usage-months",
 )
 QUEUE_SUMS = (
     "queued", "scheduled", "staged", "unreported", "running", "held", "bytes", "gaps",
@@ -227,7 +228,7 @@ class World:
         assert counts["accepted"] == queue["queued"] + queue["scheduled"] + queue["running"] + ended
 
     def assert_clean(self, queues="q"):
-        """Nothing is counted, and no key is left but shared ones and those that expire."""
+        """Nothing is counted, and no key is left but shared ones, usage and those that expire."""
         self.sweep(queues)
         for name in queues.split():
             self.reports(name)
@@ -248,9 +249,8 @@ class World:
             allowed |= {"lease-times", own := f"leases:{worker.decode()}"}
             assert self.redis.hkeys(self.key(own)) in ([], [b"*"])
         lasting = {key.decode() for key in self.redis.keys("*") if self.redis.pttl(key) == -1}
-        assert {
-            key for key in lasting - set(map(self.key, allowed)) if ":rules:" not in key
-        } == set()
+        left = lasting - set(map(self.key, allowed))
+        assert {key for key in left if ":rules:" not in key and ":usage:" not in key} == set()
 
 
 class Pool:

@@ -40,7 +40,7 @@ def _time_limit(app: Any, signature: Any, timeout_s: float | None) -> float | No
     return min(filter(None, (own, timeout_s)), default=None)
 
 
-def _pack_callback(app: Any, then: Any, tenant: str | None) -> str:
+def _pack_callback(app: Any, then: Any, tenant: str, member: str | None) -> str:
     prepare_linked(then, is_started=False)
     fields = dict(then)
     if headers := tracing.current_headers():
@@ -48,18 +48,18 @@ def _pack_callback(app: Any, then: Any, tenant: str | None) -> str:
         fields["options"] = {**then.options, "headers": headers}
     kind, encoding, data = serialization.dumps(fields, app.conf.task_serializer)
     packed = base64.b64encode(data.encode() if isinstance(data, str) else data).decode()
-    return json.dumps([kind, encoding, packed, tenant])
+    return json.dumps([kind, encoding, packed, tenant, *filter(None, [member])])
 
 
 def send_callback(app: Any, broker: Broker, run_id: str) -> None:
     """Enqueues a finished run's `then`, unless that has been done."""
     if stored := runs.read_callback(broker, run_id):
-        kind, encoding, packed, tenant = json.loads(stored)
+        kind, encoding, packed, tenant, *member = json.loads(stored)
         accept = serialization.prepare_accept_content(app.conf.accept_content)
         then = app.signature(serialization.loads(base64.b64decode(packed), kind, encoding, accept))
         report = Run(app, broker, run_id).get(0).model_dump()
         transaction = Transaction(then_of=run_id)
-        parent = lineage.Parent(None, None, {"tenant": tenant})
+        parent = lineage.Parent(None, None, {"tenant": tenant, "member": next(iter(member), None)})
         with (
             lineage.noting(kind="body", parent=parent),
             tracing.continuing(then.options.get("headers") or {}),
@@ -131,6 +131,6 @@ def start_run(
             if transaction.total != index + 1:
                 raise ValueError(f"item {index} of the fan-out must be routed to exactly one queue")
     if callback is not None:
-        run.callback = _pack_callback(app, callback, transaction.first_tenant)
+        run.callback = _pack_callback(app, callback, *transaction.first_owner)
     transaction.commit()
     return Run(app, broker, run_id)

@@ -16,10 +16,12 @@ from fairqueue._policy import units
 
 logger = logging.getLogger("fairqueue")
 LINKING_OPTIONS = ("chain", "chord", "link", "link_error")
-_CALL_KEYWORDS = frozenset({"tenant", "cost", "deadline", "importance", "block"})
+_CALL_KEYWORDS = frozenset({"tenant", "member", "cost", "deadline", "importance", "block"})
 # A worker reads these from the task itself, so a call cannot set them.
 _FLOW_KEYWORDS = ("resource", "ordered_by", "unique_by", "debounce", "max_debounce")
-_TASK_KEYWORDS = frozenset({"tenant_from", "retry_budget", *_FLOW_KEYWORDS})
+_TASK_KEYWORDS = frozenset(
+    {"tenant_from", "member_from", "retry_budget", "refund_on", "charge_retries", *_FLOW_KEYWORDS}
+)
 _KEYWORDS = _CALL_KEYWORDS | _TASK_KEYWORDS
 
 
@@ -34,6 +36,7 @@ class Call:
     misplaced: list[str]
     has_own_id: bool
     tenant: object = None
+    member: object = None
     cost: object = None
     deadline: object = None
     importance: object = None

@@ -53,8 +53,9 @@ def _compound(apply_async: Method, *, whole: bool) -> Method:
             _notes_for(signature, args, options.get("parent_id")),
             signature.options | options,
         )
-        if given.get("tenant") is not None and "tenant" not in (given.get("stamped_headers") or ()):
-            notes["tenant"] = given["tenant"]
+        for owner in ("tenant", "member"):
+            if given.get(owner) is not None and owner not in (given.get("stamped_headers") or ()):
+                notes[owner] = given[owner]
         if isinstance(signature, canvas.chord) and given.get("deadline") is not None:
             # Celery would copy it to the body, which has no deadline but its own.
             notes["deadline"] = given["deadline"]

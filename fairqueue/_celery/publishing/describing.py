@@ -1,4 +1,4 @@
-"""Decides a task's tenant, cost and deadline from the call, the decorator and the parent."""
+"""Decides a task's owner, cost and deadline from the call, the decorator and the parent."""
 
 from __future__ import annotations
 
@@ -27,7 +27,13 @@ def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTas
     task = NewTask("", "", call.task_id, call.name, is_started=kind != "new")
     task.resources = catalogue.resources(definition)
     task.is_pinned = _is_pinned(kind, inherited) or lineage.origin.get().tenant is not None
-    task.tenant = _tenant(call, options, kind, inherited)
+    tenant = _tenant(call, options, kind, inherited)
+    if not tenant and kind == "new":
+        catalogue.check_without_tenant(call.name)
+    task.tenant = tenant or units.DEFAULT_TENANT
+    if call.member is not None or options.member_from or inherited or _has_canvas_member():
+        _find_member(task, call, options, kind, inherited)
+    task.billing = options.billing(is_retry=kind == "retry")
     task.cost = _cost(call, options, kind, inherited)
     task.importance = _importance(call, options)
     task.deadline_ms = deadline_ms(_own_deadline(call, options, kind), now_s)
@@ -77,17 +83,43 @@ def _forgiving(kind: Kind) -> contextlib.AbstractContextManager[None]:
     return _RAISING if kind == "new" else _SUPPRESSING
 
 
-def _tenant(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> str:
+def _has_canvas_member() -> bool:
+    return lineage.origin.get().member is not None
+
+
+def _starts_with_result(call: Call) -> bool:
+    return bool(call.args) and call.args[0] is lineage.origin.get().result  # type: ignore[index]
+
+
+def _tenant(
+    call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]
+) -> str | None:
     origin = lineage.origin.get()
     tenant = units.parse_tenant(call.tenant) or units.parse_tenant(origin.tenant)
     if not tenant and (kind == "retry" or _is_pinned(kind, inherited)):
         tenant = inherited.get("tenant")
     if not tenant:
-        args = call.args or ()
         with _forgiving(kind):
-            is_result = bool(args) and args[0] is origin.result
-            tenant = options.tenant_of(args, call.kwargs or {}, first_is_result=is_result)
-    return tenant or inherited.get("tenant") or units.DEFAULT_TENANT
+            arguments = call.args or (), call.kwargs or {}
+            tenant = options.tenant_of(*arguments, first_is_result=_starts_with_result(call))
+    return tenant or inherited.get("tenant")
+
+
+def _find_member(
+    task: NewTask, call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]
+) -> None:
+    """As the tenant is found. A member is inherited only within its own tenant."""
+    of_parent = inherited.get("member") if inherited.get("tenant") == task.tenant else None
+    of_canvas = units.parse_member(lineage.origin.get().member)
+    is_pinned = bool(of_parent and kind != "new" and inherited.get("member_pinned"))
+    member = units.parse_member(call.member) or of_canvas
+    if not member and (kind == "retry" or is_pinned):
+        member = of_parent
+    if not member:
+        with _forgiving(kind):
+            arguments = call.args or (), call.kwargs or {}
+            member = options.member_of(*arguments, first_is_result=_starts_with_result(call))
+    task.member, task.is_member_pinned = member or of_parent, is_pinned or bool(of_canvas)
 
 
 def _cost(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> float:

@@ -109,8 +109,10 @@ class Transaction:
         return sum(part.withheld.batch.total for part in self._parts.values())
 
     @property
-    def first_tenant(self) -> str:
-        return next(iter(self._parts.values())).withheld.batch.home[1]
+    def first_owner(self) -> tuple[str, str | None]:
+        """The tenant and the member of its first task."""
+        batch = next(iter(self._parts.values())).withheld.batch
+        return batch.home[1], batch.first_member
 
     @property
     def merged_into(self) -> str | None:

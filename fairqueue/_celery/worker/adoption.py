@@ -77,6 +77,7 @@ class Adoption:
             self._catalogue.resources(definition),
             self._catalogue.options(definition),
         )
+        task.billing = options.billing(is_retry=bool(fields.get("retries")))
         arguments: tuple[Args, Kwargs] | None = None
         with contextlib.suppress(Exception):  # Whoever fetches it says what is wrong with it.
             body = self._body_of(message)
@@ -111,6 +112,7 @@ class Adoption:
         else:
             task.inherited_ms = int(given.get("deadline", 0))
             task.is_pinned = bool(given.get("pinned"))
+            task.is_member_pinned = bool(given.get("member_pinned"))
         args, kwargs = arguments
         if not tenant:
             # In a chain the first argument is the last task's result. A stock message does not
@@ -118,6 +120,9 @@ class Adoption:
             found = options.tenant_of(args, kwargs, first_is_result=bool(args) and has_parent)
             task.tenant = found or task.tenant
         task.cost = options.cost_of(args, kwargs) if cost is None else units.parse_cost(cost)
+        task.member = units.parse_member(given.get("member")) or options.member_of(
+            args, kwargs, first_is_result=bool(args) and has_parent
+        )
 
     def _body_of(self, message: Message) -> Any:
         return envelope.decode_body(message, prepare_accept_content(self._app.conf.accept_content))

@@ -16,6 +16,7 @@ from fairqueue._broker.leasing import WorkerInfo
 from fairqueue._broker.rules import TaskFacts
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.kept import KeptSlots
 from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._hooks.worker import drop_local_rate_limit
 
@@ -72,6 +73,7 @@ class Heartbeat:
         *,
         subscription: Subscription,
         leases: HeldLeases,
+        kept: KeptSlots,
         alarm: Alarm,
         after_sweep: Callable[[list[str]], None],
     ) -> None:
@@ -81,7 +83,7 @@ class Heartbeat:
         self.pace_s = _BUSY_S
         self._consumer, self._broker, self._subscription = consumer, broker, subscription
         self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
-        self._beats = 0
+        self._kept, self._beats = kept, 0
         self._beat_at = self._swept_at = self._sweep_by = self._figures_sent_at = -math.inf
         # The last sweep left work for the next.
         self._is_behind = False
@@ -101,6 +103,7 @@ class Heartbeat:
             if now - self._figures_sent_at >= chores_pace(self.pace_s):
                 self._figures_sent_at = now
                 leases.figures.send(self._broker)
+        self._kept.tell(every_s=self.pace_s)
         every_s = busy_s if leases or self._late else idle_s
         info = WorkerInfo(
             leases.worker_id,
@@ -158,10 +161,10 @@ class Heartbeat:
         # A queue that could not be swept though it was insisted on has nothing in it.
         idle = dict.fromkeys(() if self._is_behind else watched, (0.0, ""))
         for queue, (age_s, tenant) in (idle | swept.oldest).items():
-            self._log_lateness(queue, age_s, tenant)
+            self._log_lateness(queue, age_s, tenant, swept.own_alert_ages.get(queue))
 
-    def _log_lateness(self, queue: str, age_s: float, tenant: str) -> None:
-        alert_age = self._broker.policy()._queue(queue)._late_after_s
+    def _log_lateness(self, queue: str, age_s: float, tenant: str, own_age: float | None) -> None:
+        alert_age = own_age or self._broker.policy()._queue(queue)._late_after_s
         if age_s >= alert_age and queue not in self._late:
             self._late.add(queue)
             logger.warning(

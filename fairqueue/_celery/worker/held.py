@@ -15,7 +15,7 @@ from redis import RedisError
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.figures import Figures
-from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched, QueueList
+from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched, Keeping, QueueList
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.lease import Lease
 
@@ -86,7 +86,12 @@ class HeldLeases:
         return bool(self._endings)
 
     def fetch(
-        self, free: int, queues: QueueList | list[str], *, strict: bool
+        self,
+        free: int,
+        queues: QueueList | list[str],
+        *,
+        strict: bool,
+        keeping: Keeping | None = None,
     ) -> tuple[Fetched, list[Lease]]:
         """Sends the waiting endings, and takes up to `free` new leases, in one call."""
         endings, number = self._pop_endings(), self._next_number
@@ -95,7 +100,9 @@ class HeldLeases:
             self._next_number += free
         try:
             fetched = leasing.fetch(
-                self._broker, self.worker_id, number, free, queues, endings, strict=strict
+                *(self._broker, self.worker_id, number, free, queues, endings),
+                strict=strict,
+                keeping=keeping,
             )
         except BaseException:
             # If only the reply was lost, the broker has granted the new leases. Give them back.

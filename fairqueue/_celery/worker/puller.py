@@ -14,6 +14,7 @@ from fairqueue._broker.leasing import CALL_LEASES, Fetched
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.delivery import Delivery
 from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.kept import KeptSlots
 from fairqueue._celery.worker.pool import PoolWatch, is_shutting_down
 from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError
@@ -43,6 +44,7 @@ class Puller:
         subscription: Subscription,
         leases: HeldLeases,
         pool: PoolWatch,
+        kept: KeptSlots,
         delivery: Delivery,
         alarm: Alarm,
     ) -> None:
@@ -52,7 +54,7 @@ class Puller:
         # The broker has more due work than one fetch can move. The reports' thread reads this.
         self.is_catching_up = False
         self._consumer, self._subscription, self._leases = consumer, subscription, leases
-        self._pool, self._delivery, self._alarm = pool, delivery, alarm
+        self._pool, self._kept, self._delivery, self._alarm = pool, kept, delivery, alarm
         self._is_failing = False
         # When the last fetch returned, if it filled every free slot.
         self._filled_at = -math.inf
@@ -67,7 +69,9 @@ class Puller:
         try:
             listed = self._subscription.queue_list(queues)
             source = listed or (order.arrange(queues) if asked else queues)
-            fetched, leases = self._leases.fetch(asked, source, strict=order.is_strict)
+            fetched, leases = self._leases.fetch(
+                asked, source, strict=order.is_strict, keeping=self._kept.current()
+            )
         except Exception as error:
             self._note_failure(error)
             return

@@ -25,6 +25,7 @@ from fairqueue._celery.worker.alarm import Alarm, HubAlarm, ThreadAlarm
 from fairqueue._celery.worker.delivery import Delivery
 from fairqueue._celery.worker.heartbeat import Heartbeat, learn_task_facts
 from fairqueue._celery.worker.held import HeldLeases
+from fairqueue._celery.worker.kept import KeptSlots
 from fairqueue._celery.worker.loops import Intake, Loop, Reports, Waiter
 from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._celery.worker.pool import PoolWatch, is_shutting_down_cold
@@ -65,11 +66,13 @@ class _Worker:
         leases = HeldLeases(broker, alarm, self._reports.note)
         self._alarm, self._subscription, self._leases = alarm, subscription, leases
         self._pool = PoolWatch(consumer, leases, oversight, alarm)
+        kept = KeptSlots(broker, subscription, leases, self._pool)
         self._puller = Puller(
             consumer,
             subscription=subscription,
             leases=leases,
             pool=self._pool,
+            kept=kept,
             delivery=Delivery(consumer, catalogue),
             alarm=alarm,
         )
@@ -78,6 +81,7 @@ class _Worker:
             broker,
             subscription=subscription,
             leases=leases,
+            kept=kept,
             alarm=alarm,
             after_sweep=self._after_sweep,
         )

@@ -30,6 +30,8 @@ function keys.open(meta)
       locks = own .. 'locks',
       resource_timers = own .. 'resource-timers',
       resource_overrides = own .. 'resource-overrides',
+      ledgers = own .. 'ledgers',
+      usage_months = own .. 'usage-months',
       groups = own .. 'groups',
       subscriptions = own .. 'subscriptions',
       watchers = own .. 'watchers',
@@ -50,6 +52,15 @@ end
 
 function keys.leases(ctx, worker_id)
   return ctx.keys.own .. 'leases:' .. worker_id
+end
+
+function keys.passed_on(ctx, worker_id)
+  return ctx.keys.own .. 'passed-on:' .. worker_id
+end
+
+-- With no tenant, the set of the month's tenants.
+function keys.usage(ctx, month, tenant)
+  return string.format('%susage:%d', ctx.keys.own, month) .. (tenant and ':' .. tenant or '')
 end
 
 -- `part` is nil, 'demands', 'tasks' or 'owners'.
@@ -78,7 +89,7 @@ end
 -- The keys of a queue whose names have no further part.
 keys.QUEUE_PARTS = {
   'counts', 'scheduled', 'oldest', 'expiry', 'timers', 'shed', 'debtors', 'at-share', 'wake', 'reports',
-  'report-leases',
+  'report-leases', 'own-oldest', 'late-at', 'slots', 'slot-times',
 }
 
 function keys.of_queue(queue_key, part)
@@ -89,8 +100,18 @@ function keys.ready(queue_key, line)
   return queue_key .. ':ready:' .. line
 end
 
-function keys.lane(queue_key, tenant, lane)
-  return queue_key .. ':lane:' .. tenant .. ':' .. lane
+function keys.claim(queue_key, claim)
+  return queue_key .. ':claim:' .. claim
+end
+
+-- `holder` is a tenant, or 'tenant/member'.
+function keys.lane(queue_key, holder, lane)
+  return queue_key .. ':lane:' .. holder .. ':' .. lane
+end
+
+-- Its indexes add ':ranks', ':expiry' and ':debtors'.
+function keys.members(queue_key, tenant)
+  return queue_key .. ':members:' .. tenant
 end
 
 function keys.lent_reports(queue_key, lease)

@@ -51,7 +51,7 @@ function rules.open(ctx, digest, is_store_empty)
     return nil
   end
   top = decode(stored)
-  top.key, top.fields, top.checked_at = key, {}, ctx.now
+  top.key, top.digest, top.fields, top.checked_at = key, digest, {}, ctx.now
   count_entry()
   cache[key] = top
   return top

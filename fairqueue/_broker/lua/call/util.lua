@@ -1,4 +1,4 @@
--- Small helpers for sorted sets, times and expiries.
+-- Small helpers for names, sorted sets, times and expiries.
 local call, format = redis.call, string.format
 
 local util = {}
@@ -6,6 +6,20 @@ local util = {}
 -- Redis would format a Lua number itself, but several times as slowly.
 function util.int(number)
   return format('%d', number)
+end
+
+-- An owner is a tenant, or 'tenant/member'. Returns the tenant, and the member or nil.
+function util.split_owner(owner)
+  local slash = string.find(owner, '/', 1, true)
+  if slash then
+    return string.sub(owner, 1, slash - 1), string.sub(owner, slash + 1)
+  end
+  return owner, nil
+end
+
+-- Of a task, a lease or a demand.
+function util.owner_of(named)
+  return named.member and named.tenant .. '/' .. named.member or named.tenant
 end
 
 -- The member with the least score, and that score.

@@ -11,6 +11,8 @@
 -- The queue's clock follows the `used` of the tenant that is next, and never falls. Estimates stay out
 -- of it: one long task would otherwise push it, and with it every newcomer, far ahead of a flood of
 -- short tasks. A tenant that becomes runnable is lifted to the clock, so idleness earns no credit.
+--
+-- A tenant is `among` the others of its queue. The same rules hold for a member among its team.
 local keys = require('call.keys')
 local tenants = require('records.tenant')
 local newcomers = require('fairness.newcomers')
@@ -28,7 +30,7 @@ function clock.estimate_us(t)
   if t.estimate_us > 0 then
     return t.estimate_us
   end
-  return t.q.estimate_us > 0 and t.q.estimate_us or FIRST_ESTIMATE_US
+  return t.among.estimate_us > 0 and t.among.estimate_us or FIRST_ESTIMATE_US
 end
 
 -- A decaying maximum. If it leant low, long tasks would start in a rush before their first bill.
@@ -37,14 +39,14 @@ function clock.revise_estimate(of, took_us)
 end
 
 function clock.rank(t)
-  if t.running == 0 or t.q.rules.by_cost then
+  if t.running == 0 or t.among.rules.by_cost then
     return t.used
   end
   return t.used + min(MOST_DEBT, t.running * clock.estimate_us(t) * 1000 / t.weight)
 end
 
 function clock.bill(t, us)
-  local q = t.q
+  local q = t.among
   t.used = max(0, min(t.used + us * 1000 / t.weight, q.clock + MOST_DEBT))
   if t.used > q.most_used then
     q.most_used = t.used
@@ -53,7 +55,7 @@ end
 
 -- Each tenant lands a nanosecond after the last, which serves newcomers in the order that they came.
 function clock.lift(t)
-  local q = t.q
+  local q = t.among
   if t.used <= max(q.clock, q.lifted) then
     q.lifted = max(q.clock, q.lifted + 1)
     t.used = q.lifted

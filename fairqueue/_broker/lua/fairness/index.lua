@@ -8,14 +8,17 @@
 local keys = require('call.keys')
 local util = require('call.util')
 local tenants = require('records.tenant')
+local claims = require('fairness.claims')
 local clock = require('fairness.clock')
+local members = require('fairness.members')
 local newcomers = require('fairness.newcomers')
 
 local call, format, floor, max = redis.call, string.format, math.floor, math.max
-local earlier, UNLISTED = util.earlier, tenants.UNLISTED
+local earlier, is_idle, UNLISTED = util.earlier, tenants.is_idle, tenants.UNLISTED
 
 local MANY_TENANTS = 16
 local ONLY_SUSPECTS = { ['!'] = true }
+local STEADY_LANES = { ['0*'] = true, [tenants.MEMBERS] = true }
 
 local index = {}
 
@@ -119,12 +122,31 @@ local function place_as_runnable(ctx, t, is_in_main_line, lines)
   end
 end
 
+-- A tenant with an `alert_age` of its own is in `own-oldest` and not in `oldest`, and in `late-at` too unless
+-- that age is "never".
+local function place_by_own_age(t, oldest)
+  local key, alert, listed = t.q.key, t.extra.alert_age, t.extra.listed_alert
+  if not (alert and listed) then
+    list(keys.of_queue(key, 'oldest'), t, alert and 0 or oldest, 0)
+  end
+  list(keys.of_queue(key, 'own-oldest'), t, alert and oldest or 0, 0)
+  if (alert or 0) > 0 or (listed or 0) > 0 then
+    list(keys.of_queue(key, 'late-at'), t, (alert or 0) > 0 and oldest > 0 and oldest + alert or 0, 0)
+  end
+end
+
 -- `oldest` and `expiry` are the earliest due time and deadline among the heads of its lanes, or 0.
 local function place_head(t, oldest, expiry)
   local q = t.q
   -- Time spent paused, or behind the tenant's own rate, is not lateness.
   oldest = (t.is_paused or oldest == 0) and 0 or max(oldest, t.since)
-  if oldest ~= t.listed_oldest then
+  local extra = t.extra
+  if extra.alert_age or extra.listed_alert then
+    if oldest ~= t.listed_oldest or oldest > 0 and extra.alert_age ~= extra.listed_alert then
+      place_by_own_age(t, oldest)
+    end
+    extra.listed_alert = extra.alert_age
+  elseif oldest ~= t.listed_oldest then
     list(keys.of_queue(q.key, 'oldest'), t, oldest, 0)
   end
   if expiry ~= t.listed_expiry then
@@ -133,10 +155,10 @@ local function place_head(t, oldest, expiry)
   t.listed_oldest, t.listed_expiry = oldest, expiry
 end
 
-local function place_timers(t, is_idle)
+local function place_timers(t, idle)
   local q, extra = t.q, t.extra
   -- A shed tenant is remembered until its level has lapsed, or an empty moment would let a flood in.
-  local timer = t.held_until > 0 and t.held_until or is_idle and extra.shed_until or 0
+  local timer = t.held_until > 0 and t.held_until or idle and extra.shed_until or 0
   if timer ~= t.listed_timer then
     list(keys.of_queue(q.key, 'timers'), t, timer, 0)
     q.next_timer = earlier(q.next_timer, timer)
@@ -147,22 +169,23 @@ local function place_timers(t, is_idle)
   t.listed_timer, extra.listed_shed = timer, extra.shed
 end
 
-local function place_as_debtor(ctx, t, is_idle)
+local function place_as_debtor(ctx, t, idle)
   local q = t.q
   if t.is_active and t.queued + t.running == 0 then
     refresh_clock(ctx, q)
     newcomers.note_leaver(t)
     t.is_active = false
   end
-  local debt = is_idle and t.used > max(q.clock, q.lifted) and math.ceil(t.used) or 0
+  local debt = idle and t.used > max(q.clock, q.lifted) and math.ceil(t.used) or 0
   if debt ~= t.listed_debt then
     list(keys.of_queue(q.key, 'debtors'), t, debt, 0)
     t.listed_debt, q.least_debt = debt, earlier(q.least_debt, debt)
   end
 end
 
-local function is_idle(t)
-  return t.queued + t.scheduled + t.staged + t.unreported + t.running == 0
+local function has_more_to_list(t)
+  local extra = t.extra
+  return extra.lines or extra.shed or extra.listed_shed or extra.alert_age ~= extra.listed_alert
 end
 
 -- The short way, for a tenant that stays in the main line with one lane, as a backlog mostly does.
@@ -171,7 +194,8 @@ local function place_if_steady(t)
   local name, lane = next(t.lanes)
   if not (name and t.is_in_main_line and t.weight == t.listed_weight and t.listed_share == 0)
     or t.listed_held > 0 or t.is_at_share or t.is_paused or t.is_capped or t.held_until > 0
-    or next(t.lanes, name) or next(t.extra) or #name > 1 and name ~= '0*' then
+    or next(t.lanes, name) or #name > 1 and not STEADY_LANES[name]
+    or next(t.extra) and has_more_to_list(t) then
     return false
   end
   local q, running, oldest = t.q, t.running, lane.due
@@ -191,7 +215,7 @@ local function place_if_steady(t)
   return true
 end
 
-function index.place(ctx, t)
+local function place_tenant(ctx, t)
   if place_if_steady(t) then
     return
   end
@@ -232,6 +256,20 @@ function index.place(ctx, t)
     end
   end
   t.is_placed = true
+end
+
+function index.place(ctx, t)
+  if t.team then
+    members.place(ctx, t)
+  end
+  local q = t.q
+  if q.rules.kept or q.extra.kept_by or t.extra.claims then
+    local was_quiet = not t.is_waiting and t.listed_running == 0
+    place_tenant(ctx, t)
+    claims.place(ctx, t, was_quiet)
+  else
+    place_tenant(ctx, t)
+  end
 end
 
 function index.place_changed(ctx, q)

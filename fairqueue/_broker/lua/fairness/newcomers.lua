@@ -28,7 +28,7 @@ end
 
 -- For a tenant whose work has run out.
 function newcomers.note_leaver(t)
-  local q = t.q
+  local q = t.among
   local owed_ns = (t.used - q.clock) * t.weight
   if owed_ns <= 0 then
     return
@@ -44,7 +44,7 @@ end
 
 -- For a tenant that has work again. Returns the debt that it takes over.
 function newcomers.admit(t)
-  local q, left_unpaid = t.q, t.extra.left_unpaid
+  local q, left_unpaid = t.among, t.extra.left_unpaid
   t.extra.left_unpaid = nil
   if t.used > max(q.clock, q.lifted) then
     -- It has come back to pay its own.

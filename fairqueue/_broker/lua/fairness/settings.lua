@@ -29,7 +29,8 @@ function settings.apply(ctx, t)
   local current = t.settings or tenants.settings(ctx, t)
   local is_paused, is_capped = current.paused or false, current.max_running and settings.is_at_cap(ctx, t)
   is_capped = is_capped or false
-  if current.weight == t.weight and is_paused == t.is_paused and is_capped == t.is_capped then
+  if current.weight == t.weight and is_paused == t.is_paused and is_capped == t.is_capped
+    and current.alert_age == t.extra.alert_age then
     return false
   end
   tenants.touch(t)
@@ -39,7 +40,7 @@ function settings.apply(ctx, t)
   if t.is_paused and not is_paused then
     t.since = ctx.now -- Time spent paused is not lateness.
   end
-  t.is_paused = is_paused
+  t.is_paused, t.extra.alert_age = is_paused, current.alert_age
   settings.update_cap(ctx, t)
   return true
 end

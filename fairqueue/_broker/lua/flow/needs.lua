@@ -1,5 +1,5 @@
 -- A strand of tasks that need the same copies of resources. Its name is a lane's with the keys put in,
--- such as '0host=example.com+llm'.
+-- such as '0host=example.com+llm', and then its member if it has one and is no suspect.
 --
 -- It waits at one copy at a time, the first that is closed, and takes nothing from the others. So it
 -- could find another closed whenever its turn comes. After two such misses it keeps its offers from the
@@ -9,12 +9,14 @@
 -- In its record:
 --   at           the copy that it waits at
 --   place        its place among its tenant's strands there: by priority, and then by when it began to wait
+--                or by its member's turn
 --   misses       the turns that it has had in vain
 --   is_offered   it has had an offer, and has not been tried since
 local util = require('call.util')
 local offers = require('resources.offers')
 local resources = require('resources.resource')
 local waiters = require('resources.waiters')
+local member_choice = require('fairness.member_choice')
 local strands = require('flow.strands')
 
 local match, min, max = string.match, math.min, math.max
@@ -26,18 +28,19 @@ local needs = {}
 
 function needs.name_for(task)
   local copy_keys = task.flow and task.flow.keys
+  local member = task.member and string.sub(task.lane, 2, 2) ~= '!' and '/' .. task.member or ''
   if not copy_keys then
-    return task.lane
+    return task.lane .. member
   end
   return string.sub(task.lane, 1, 1) .. string.gsub(string.sub(task.lane, 2), '[^+!]+', function(resource)
     return (copy_keys[resource] or '') ~= '' and resource .. '=' .. copy_keys[resource]
-  end)
+  end) .. member
 end
 
 -- The copies that a strand's name has, but for those that the caller's policy lacks.
 function needs.copies_in(ctx, name)
   local found = {}
-  for copy in string.gmatch(string.sub(name, 2), '[^+!]+') do
+  for copy in string.gmatch(match(name, '^.([^/]*)'), '[^+!]+') do
     local r = resources.load(ctx, copy)
     found[#found + 1] = r.is_known and r or nil
   end
@@ -64,7 +67,9 @@ end
 
 local function wait_at(ctx, s, r, held_until, is_backlogged)
   local state = s.state
-  state.at, state.place = r.name, state.place or string.sub(s.name, 1, 1) * 1e13 + ctx.now
+  state.at = r.name
+  state.place = state.place
+    or string.sub(s.name, 1, 1) * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
   if held_until then
     waiters.add_sleeper(ctx, r, s.t, s.id, state.place, held_until)
   else

@@ -140,12 +140,12 @@ end
 function route.review(ctx, t, most)
   local waiting = {}
   for name in pairs(t.lanes) do
-    waiting[#waiting + 1] = not tenants.line_of(name) and name or nil
+    waiting[#waiting + 1] = tenants.is_lane_of_strands(name) and not tenants.line_of(name) and name or nil
   end
   for _, name in ipairs(waiting) do
-    local members = call('ZRANDMEMBER', keys.lane(t.q.key, t.id, name), most) or {}
-    for i = 1, math.max(1, #members) do
-      local s = t.lanes[name] and ctx.budget > 0 and strands.of_member(ctx, t, name, members[i])
+    local entries = call('ZRANDMEMBER', keys.lane(t.q.key, t.id, name), most) or {}
+    for i = 1, math.max(1, #entries) do
+      local s = t.lanes[name] and ctx.budget > 0 and strands.of_entry(ctx, t, name, entries[i])
       if s and is_for_resources(s) then
         needs.review(ctx, s)
       elseif s then

@@ -8,6 +8,7 @@ local offers = require('resources.offers')
 local resources = require('resources.resource')
 local saving = require('resources.saving')
 local waiters = require('resources.waiters')
+local member_choice = require('fairness.member_choice')
 local needs = require('flow.needs')
 local strands = require('flow.strands')
 
@@ -36,7 +37,8 @@ local function serve_next_strand(ctx, r)
   local id, tenant = waiters.first(ctx, r)
   local s = id and strands.load_by_id(ctx, id)
   if s and s.state.at == r.name and not tenants.is_held_lane(s.state.lane) then
-    return needs.take_turn(ctx, s, r, tenants.can_start(s.t) and not s.t.q.is_paused)
+    local is_capped = s.m and member_choice.is_capped(ctx, s.m)
+    return needs.take_turn(ctx, s, r, tenants.can_start(s.t) and not (s.t.q.is_paused or is_capped))
   elseif s then
     waiters.remove(ctx, r, tenant, id) -- Redis has evicted its record.
   end

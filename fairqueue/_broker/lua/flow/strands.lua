@@ -6,9 +6,12 @@
 --                         that have an offer which others wait behind.
 --   'w:CAUSE', 'h:CAUSE'  they wait, or are held, for an 'order' or a 'unique' key or for a 'resource'
 --
+-- A member's strand has a name that ends in '/MEMBER'. While it can start, it is in that member's lanes.
+--
 -- It has a record (`records/strand.lua`), and the tasks behind its front are a sorted set.
 local keys = require('call.keys')
 local util = require('call.util')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local strand_records = require('records.strand')
 local tasks = require('records.task')
@@ -25,7 +28,7 @@ local function listing_of(s)
     return {
       lane = state.lane, size = state.size, seq = state.seq, deadline = state.deadline,
       due = is_held and state.due or math.max(state.due, state.since or 0),
-      member = string.format('%013d %d %s', state.seq, state.deadline, s.name),
+      entry = string.format('%013d %d %s', state.seq, state.deadline, s.name),
     }
   end
 end
@@ -37,6 +40,8 @@ function strands.load(ctx, t, name)
   if not s then
     local stored = call('HGET', ctx.keys.strands, id)
     s = { id = id, name = name, t = t, stored = stored, state = strand_records.parse(stored), listed = false }
+    s.member = select(2, util.split_owner(name))
+    s.m = s.member and member_records.peek(ctx, t, s.member)
     s.listed, ctx.strands[id], ctx.budget = listing_of(s), s, ctx.budget - 1
   end
   return s
@@ -47,9 +52,14 @@ function strands.load_by_id(ctx, id)
   return strands.load(ctx, tenants.owner_of(ctx, { queue = queue, tenant = tenant }), name)
 end
 
+local function holder_of(s, lane)
+  return s.m and tenants.line_of(lane) and s.m or s.t
+end
+
+-- From here on, a lane's holder `t` may be a member.
 local function resize(t, name, lane, by)
   lane.size = lane.size + by
-  adjust(tenants.touch(t), 'queued', by)
+  adjust(member_records.touch(t), 'queued', by)
   local cause = string.match(name, '^[wh]:(.*)')
   if cause then
     queues.count(t.q, 'waiting:' .. cause, by)
@@ -59,9 +69,9 @@ end
 -- The sorted set is the truth. A lane's size differs from it only if Redis has evicted a key.
 function strands.reread_head(t, name)
   local lane = t.lanes[name]
-  local member, due = util.first(keys.lane(t.q.key, t.id, name))
-  if member then
-    local seq, deadline = string.match(member, '^(%d+) (%d+)')
+  local entry, due = util.first(keys.lane(t.q.key, t.id, name))
+  if entry then
+    local seq, deadline = string.match(entry, '^(%d+) (%d+)')
     lane.due, lane.seq, lane.deadline = due, tonumber(seq), tonumber(deadline)
     resize(t, name, lane, math.max(0, 1 - lane.size))
   else
@@ -75,7 +85,7 @@ end
 
 local function list(t, new)
   local lane = t.lanes[new.lane] or { size = 0, gaps = 0, due = math.huge }
-  call('ZADD', keys.lane(t.q.key, t.id, new.lane), int(new.due), new.member)
+  call('ZADD', keys.lane(t.q.key, t.id, new.lane), int(new.due), new.entry)
   if new.due < lane.due or new.due == lane.due and new.seq < lane.seq then
     lane.due, lane.seq, lane.deadline = new.due, new.seq, new.deadline
   end
@@ -85,19 +95,20 @@ end
 
 -- Brings the tenant's lanes in line with the strand's record.
 local function show(s)
-  local t, old, new = s.t, s.listed, listing_of(s)
+  local old, new = s.listed, listing_of(s)
+  local t = old and holder_of(s, old.lane)
   local old_lane = old and t.lanes[old.lane]
   local was_head = old_lane and old_lane.seq == old.seq
-  local is_same = old and new and new.lane == old.lane and new.member == old.member and new.due == old.due
+  local is_same = old and new and new.lane == old.lane and new.entry == old.entry and new.due == old.due
   local has_moved = old and not is_same
   if has_moved then
-    call('ZREM', keys.lane(t.q.key, t.id, old.lane), old.member)
+    call('ZREM', keys.lane(t.q.key, t.id, old.lane), old.entry)
   end
   if old_lane then
     resize(t, old.lane, old_lane, -old.size)
   end
   if new then
-    list(t, new)
+    list(holder_of(s, new.lane), new)
   end
   if old_lane and (has_moved and was_head or old_lane.size <= 0) then
     strands.reread_head(t, old.lane)
@@ -182,26 +193,26 @@ function strands.take(ctx, s, from_back)
   return task
 end
 
--- The strand of a lane's member. Nil if Redis has evicted its record, and then the member is removed.
-function strands.of_member(ctx, t, lane, member)
-  local s = member and strands.load(ctx, t, string.match(member, '%S+$'))
-  if s and s.listed and s.listed.lane == lane and s.listed.member == member then
+-- The strand of a lane's entry. Nil if Redis has evicted its record, and then the entry is removed.
+function strands.of_entry(ctx, t, lane, entry)
+  local s = entry and strands.load(ctx, t.tenant or t, string.match(entry, '%S+$'))
+  if s and s.listed and s.listed.lane == lane and s.listed.entry == entry then
     return s
-  elseif member then
-    call('ZREM', keys.lane(t.q.key, t.id, lane), member)
+  elseif entry then
+    call('ZREM', keys.lane(t.q.key, t.id, lane), entry)
   end
   strands.reread_head(t, lane)
 end
 
 function strands.first_in(ctx, t, lane)
-  return strands.of_member(ctx, t, lane, call('ZRANGE', keys.lane(t.q.key, t.id, lane), '0', '0')[1])
+  return strands.of_entry(ctx, t, lane, call('ZRANGE', keys.lane(t.q.key, t.id, lane), '0', '0')[1])
 end
 
 -- The first tasks of the first strands of a lane, which stay there.
 function strands.first_tasks(ctx, t, lane, most)
   local found = {}
-  for _, member in ipairs(call('ZRANGE', keys.lane(t.q.key, t.id, lane), 0, most - 1)) do
-    local s = #found < most and t.lanes[lane] and strands.of_member(ctx, t, lane, member)
+  for _, entry in ipairs(call('ZRANGE', keys.lane(t.q.key, t.id, lane), 0, most - 1)) do
+    local s = #found < most and t.lanes[lane] and strands.of_entry(ctx, t, lane, entry)
     if s then
       found[#found + 1] = task_of(ctx, s.state.ref, s.state.seq)
       for _, ref in ipairs(call('ZRANGE', keys.strand(ctx, s.id), 0, most - #found)) do

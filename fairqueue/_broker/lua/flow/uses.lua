@@ -2,6 +2,7 @@
 --   uses    for each copy: name, tokens, in_flight, is_settled, and what `resources/accounts.lua` adds
 --   locks   the ids of its keys
 --   is_cost_settled   see `scripts/settle.lua`
+--   has_ledger        see `limits/charges.lua`
 local accounts = require('resources.accounts')
 local holding = require('resources.holding')
 local pace = require('resources.pace')

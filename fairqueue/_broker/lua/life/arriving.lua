@@ -1,5 +1,8 @@
 -- An accepted task on its way into its tenant's lanes.
+local member_records = require('records.member')
 local tasks = require('records.task')
+local usage = require('records.usage')
+local charges = require('limits.charges')
 local dropping = require('life.dropping')
 local runs = require('life.runs')
 local waiting = require('life.waiting')
@@ -34,6 +37,16 @@ function arriving.arrive(ctx, t, task)
     runs.hold_item(ctx, task.item)
   end
   arriving.store_or_drop(ctx, t, task)
+end
+
+-- The same for a task that no group has counted. `is_from_quota` says that its cost has been spent there.
+function arriving.accept(ctx, t, task, is_from_quota)
+  local cost = charges.on_arrival(task)
+  t.q.accepted = t.q.accepted + 1
+  member_records.adjust(ctx, t, task.member, 'tasks', 1)
+  usage.add_tasks(ctx, t.id, charges.has(task, 'is_retry') and 0 or 1, cost)
+  charges.note(ctx, t, task, cost, ctx.now, is_from_quota, true)
+  arriving.arrive(ctx, t, task)
 end
 
 return arriving

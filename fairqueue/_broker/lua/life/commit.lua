@@ -1,6 +1,7 @@
 -- The end of a call that changes anything: every record that it has changed is written, once.
 local keys = require('call.keys')
 local util = require('call.util')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local wake = require('records.wake')
@@ -24,6 +25,9 @@ local function save_queue(ctx, q)
   local writes, count, has_tenants, shelf, changed = { false, false }, 0, false, q.shelf, q.changed
   for i = 1, #changed do
     local t = changed[i]
+    if t.team or t.extra.has_team then
+      member_records.save(t, tenants.is_idle(t))
+    end
     if t.queued > 0 or not index.is_forgotten(t) then
       local packed = tenants.pack(t)
       if packed ~= t.stored then
@@ -35,7 +39,7 @@ local function save_queue(ctx, q)
     end
   end
   -- A queue that a worker only looked at is not made: it may be a stock list, or one per worker.
-  if not (q.stored or has_tenants or q.counts or q.is_paused or q.has_new_reports) then
+  if not (q.stored or has_tenants or q.counts or q.is_paused or q.has_new_reports or q.extra.kept_by) then
     return
   end
   if not q.is_busy and (has_tenants or not q.stored) then

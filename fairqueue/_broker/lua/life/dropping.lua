@@ -2,6 +2,8 @@
 local util = require('call.util')
 local queues = require('records.queue')
 local tasks = require('records.task')
+local tenants = require('records.tenant')
+local members = require('fairness.members')
 local lanes = require('life.lanes')
 local reports = require('life.reports')
 local runs = require('life.runs')
@@ -41,17 +43,42 @@ local function first_overdue_lane(ctx, t)
   end
 end
 
-function dropping.drop_expired_heads(ctx, t)
-  local name = first_overdue_lane(ctx, t)
+-- Returns false if the head was not overdue after all.
+local function drop_head(ctx, holder, name)
+  local t, task = holder.tenant or holder, lanes.pop(ctx, holder, name, 'LPOP')
+  if task and dropping.is_overdue(ctx, t.q, task) then
+    dropping.drop(ctx, t, task, 'expired')
+  elseif task then
+    lanes.put_back(ctx, t, task, 'LPUSH') -- Redis has evicted a key, and the lane's head was not known.
+    return false
+  end
+  return true
+end
+
+local function drop_heads_of_member(ctx, t, name)
+  local deadline, m = t.lanes[name].deadline
+  if deadline > 0 and ctx.now > deadline then
+    m = members.most_urgent(ctx, t)
+  else
+    m = members.oldest(ctx, t, name)
+  end
+  if m then
+    dropping.drop_expired_heads(ctx, m)
+  end
+  members.place(ctx, t)
+  ctx.budget = ctx.budget - 1
+end
+
+-- `holder` is a tenant, or one of its members.
+function dropping.drop_expired_heads(ctx, holder)
+  local name = first_overdue_lane(ctx, holder)
   while name and ctx.budget > 0 do
-    local task = lanes.pop(ctx, t, name, 'LPOP')
-    if task and dropping.is_overdue(ctx, t.q, task) then
-      dropping.drop(ctx, t, task, 'expired')
-    elseif task then
-      lanes.put_back(ctx, t, task, 'LPUSH') -- Redis has evicted a key, and the lane's head was not known.
+    if tenants.is_lane_of_members(name) then
+      drop_heads_of_member(ctx, holder, name)
+    elseif not drop_head(ctx, holder, name) then
       return
     end
-    name = first_overdue_lane(ctx, t)
+    name = first_overdue_lane(ctx, holder)
   end
 end
 

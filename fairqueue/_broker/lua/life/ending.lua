@@ -1,10 +1,14 @@
 -- What happens to a lease after its start: it is renewed, and it ends.
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local usage = require('records.usage')
 local workers = require('records.worker')
+local charges = require('limits.charges')
 local resources = require('resources.resource')
 local clock = require('fairness.clock')
+local member_choice = require('fairness.member_choice')
 local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
 local locks = require('flow.locks')
@@ -32,19 +36,23 @@ local LEAST_PAUSE_MS = 50
 
 local ending = {}
 
-local function bill_until(t, lease, took_us)
+local function bill_until(ctx, t, lease, took_us, has_ended)
   local owed_us = took_us - lease.billed_us
   if owed_us > 0 then
     lease.billed_us, t.q.busy_us = took_us, t.q.busy_us + owed_us
+    usage.add(ctx, t.id, 'worker_us', owed_us)
     if not t.q.rules.by_cost then
       clock.bill(t, owed_us)
+      if lease.member or t.extra.has_team then
+        member_choice.bill(ctx, t, lease.member, owed_us, has_ended and took_us)
+      end
     end
   end
 end
 
 function ending.renew(ctx, worker, lease, took_us)
   local t = tenants.owner_of(ctx, lease)
-  bill_until(t, lease, took_us)
+  bill_until(ctx, t, lease, took_us)
   t.estimate_us = max(clock.estimate_us(t), took_us)
   t.leased_until = max(t.leased_until, ctx.now + ctx.rules.lease)
   if #lease.lane > 1 then
@@ -87,7 +95,7 @@ local function change_needs(ctx, t, task, detail)
   if task.flow and flow.order ~= task.flow.order then
     route.free_keys(ctx, locks.ids_of(task), task.ref)
   end
-  task.lane, task.flow, task.is_deferred = string.match(task.lane, '^.!?') .. names, flow, false
+  task.lane, task.flow = string.match(task.lane, '^.!?') .. names, flow
   tasks.repack_tail(task)
   lanes.put_back(ctx, t, task)
 end
@@ -101,7 +109,9 @@ local function put_back(ctx, t, task, outcome, detail, pushback_cap)
   if outcome == 'pushback' then
     push_back(ctx, t, task, tonumber(string.match(detail, '^%d+')) or 0, pushback_cap)
   elseif outcome == 'requeued' then
-    task.due = ctx.now + (tonumber(detail) or 0)
+    local due = ctx.now + (tonumber(detail) or 0)
+    charges.pin(task, charges.time_of(task), due)
+    task.due = due
     waiting.store(ctx, t, task)
   elseif outcome == 'resources_changed' then
     change_needs(ctx, t, task, detail)
@@ -151,7 +161,13 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
   local q = t.q
   workers.remove_lease(worker, lease)
   tenants.adjust(t, 'running', -1)
-  bill_until(t, lease, took_us)
+  if lease.member then
+    member_records.adjust(ctx, t, lease.member, 'running', -1)
+  end
+  if t.extra.is_in_headroom then
+    t.extra.is_in_headroom = nil
+  end
+  bill_until(ctx, t, lease, took_us, true)
   t.is_at_share, t.is_capped = false, t.is_capped and settings.is_at_cap(ctx, t)
   if took_us > 0 then
     clock.revise_estimate(t, took_us)
@@ -185,6 +201,12 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
     else
       queues.count(q, outcome == 'revoked' and outcome or 'finished:' .. outcome)
     end
+  end
+  if lease.member then
+    member_records.adjust(ctx, t, lease.member, 'tasks', -1)
+  end
+  if lease.flow or outcome ~= 'succeeded' then
+    charges.close(ctx, t, outcome, lease.flow and lease.flow.has_ledger and lease.ref)
   end
   if lease.flow and lease.flow.locks then
     route.free_keys(ctx, lease.flow.locks, lease.ref)

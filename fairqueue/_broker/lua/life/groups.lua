@@ -10,16 +10,20 @@
 --   phase, steps, expires   `steps` is how many reserving steps are done
 --   queue                   that of its first task
 --   total, left, skew       its tasks; those not let in; Redis's clock less the producer's
+--   charged_at              when it began to reserve
 --   has_demands             the list of what it reserved is not empty
 --   run, cancelled
 -- The list `tasks` has two elements for each: its request and its overflow. For a fan-out, the hash
 -- `owners` counts those that are not let in, under 'queue' and under 'queue tenant'.
 local keys = require('call.keys')
 local util = require('call.util')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local usage = require('records.usage')
 local allowance = require('limits.allowance')
+local charges = require('limits.charges')
 local arriving = require('life.arriving')
 local dropping = require('life.dropping')
 local reports = require('life.reports')
@@ -59,7 +63,7 @@ end
 function groups.pack_demand(demand)
   return cjson.encode({
     queue = demand.queue, tenant = demand.tenant, tasks = demand.tasks, bytes = demand.bytes,
-    paid = demand.paid,
+    paid = demand.paid, member = demand.member, cost = not demand.is_deferred and demand.cost or nil,
   })
 end
 
@@ -100,7 +104,9 @@ local function settle_next_demand(ctx, group)
     adjust(t, 'scheduled', demand.tasks)
     t.q.accepted = t.q.accepted + demand.tasks
     count_owner(ctx, group, demand, demand.tasks)
+    usage.add_tasks(ctx, t.id, demand.tasks, math.max(0, demand.cost or 0), group.state.charged_at)
   else
+    member_records.adjust(ctx, t, demand.member, 'tasks', -demand.tasks)
     adjust(t, 'bytes', -demand.bytes)
     if demand.paid then
       allowance.spend(allowance.open(ctx, t.id, tenants.settings(ctx, t)), -demand.paid)
@@ -142,8 +148,11 @@ local function let_in_next(ctx, group, run)
   adjust(t, 'bytes', -task.size)
   count_owner(ctx, group, task, -1)
   ctx.budget = ctx.budget - 1 - #overflow / 4096
+  local charged_at = state.charged_at or ctx.now
+  task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
+  charges.pin(task, charged_at, task.due)
+  charges.note(ctx, t, task, charges.on_arrival(task), charged_at, true, true)
   if not reason then
-    task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
     arriving.arrive(ctx, t, task)
   elseif task.item then
     -- It was never let in, so its run counts it as never started without being told.

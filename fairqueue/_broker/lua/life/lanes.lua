@@ -1,18 +1,21 @@
--- A tenant's queued tasks: one list for each lane, whose head the tenant's record remembers.
+-- Queued tasks: one list for each lane, whose head the record of its holder remembers. The holder is the
+-- task's member, or its tenant if it has none or is a suspect.
 -- Tasks that have keys or resources are in lanes of strands instead, which `flow/` looks after.
 --
 -- A task that is revoked far from both ends of its list would be slow to find. It stays there as a gap,
 -- which is skipped when it reaches an end.
 local keys = require('call.keys')
 local packing = require('call.packing')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local members = require('fairness.members')
 local route = require('flow.route')
 local strands = require('flow.strands')
 
 local call, unpack, adjust = redis.call, packing.unpack, tenants.adjust
-local is_of_strands = tenants.is_lane_of_strands
+local is_of_strands, is_of_members = tenants.is_lane_of_strands, tenants.is_lane_of_members
 
 -- An element of a list: due, seq, deadline, ref.
 local ELEMENT = '<ddds'
@@ -25,12 +28,16 @@ local function element_of(task)
   return packing.pack(ELEMENT, task.due, task.seq, task.deadline, task.ref)
 end
 
+local function holder_of(ctx, t, task)
+  return task.member and #task.lane == 1 and member_records.load(ctx, t, task.member) or t
+end
+
 -- Nil for a gap. Its ref may belong to a later task by now.
-local function task_at(ctx, t, name, element)
+local function task_at(ctx, holder, name, element)
   local _, seq, _, ref = unpack(ELEMENT, element)
   local task = tasks.load(ctx, ref)
   local is_here = task and task.state == tasks.QUEUED and task.seq == seq and task.lane == name
-    and not task.stage and task.tenant == t.id and task.queue == t.q.name
+    and not task.stage and task.tenant == (holder.tenant or holder).id and task.queue == holder.q.name
   return is_here and task or nil
 end
 
@@ -57,11 +64,11 @@ local function forget_gap(t, lane)
   end
 end
 
-function lanes.reread_head(ctx, t, name)
-  if is_of_strands(name) then
-    return strands.reread_head(t, name)
+function lanes.reread_head(ctx, holder, name)
+  if #name > 1 and is_of_strands(name) then
+    return strands.reread_head(holder, name)
   end
-  local lane, key = t.lanes[name], keys.lane(t.q.key, t.id, name)
+  local t, lane, key = holder.tenant or holder, holder.lanes[name], keys.lane(holder.q.key, holder.id, name)
   while lane.size > 0 do
     local element = call('LINDEX', key, '0')
     if not element then
@@ -78,16 +85,17 @@ function lanes.reread_head(ctx, t, name)
     call('UNLINK', key)
     adjust(t, 'gaps', -lane.gaps)
   end
-  t.lanes[name] = nil
+  holder.lanes[name] = nil
 end
 
 -- For a task whose record says that it is queued. `command` is 'RPUSH', 'LPUSH', or 'LINSERT' with
 -- the element to go behind.
-function lanes.push(t, task, command, behind)
-  local lane, key = t.lanes[task.lane], keys.lane(t.q.key, t.id, task.lane)
+function lanes.push(ctx, t, task, command, behind)
+  local holder = holder_of(ctx, t, task)
+  local lane, key = holder.lanes[task.lane], keys.lane(t.q.key, holder.id, task.lane)
   if not lane then
     lane = { size = 0, gaps = 0, due = task.due, seq = task.seq, deadline = task.deadline }
-    t.lanes[task.lane] = lane
+    holder.lanes[task.lane] = lane
   elseif command == 'LPUSH' then
     lane.due, lane.seq, lane.deadline = task.due, task.seq, task.deadline
   end
@@ -111,12 +119,13 @@ function lanes.came_before(a, b)
 end
 
 -- Returns a task to the front of its lane, behind those that came before it and are back already.
-local function push_in_order(t, task)
-  local lane, low, behind = t.lanes[task.lane], 0, nil
+local function push_in_order(ctx, t, task)
+  local holder = holder_of(ctx, t, task)
+  local lane, low, behind = holder.lanes[task.lane], 0, nil
   local high = lane and lanes.came_before(lane, task) and math.min(lane.size + lane.gaps, NEAR) or 0
   while low < high do
     local middle = math.floor((low + high) / 2)
-    local element, other = call('LINDEX', keys.lane(t.q.key, t.id, task.lane), middle), {}
+    local element, other = call('LINDEX', keys.lane(t.q.key, holder.id, task.lane), middle), {}
     if element then
       other.due, other.seq = unpack(ELEMENT, element)
     end
@@ -126,7 +135,7 @@ local function push_in_order(t, task)
       high = middle
     end
   end
-  lanes.push(t, task, behind and 'LINSERT' or 'LPUSH', behind)
+  lanes.push(ctx, t, task, behind and 'LINSERT' or 'LPUSH', behind)
 end
 
 -- Returns a task that has been popped or has run. `command` is for `push`, or nil for its place in order.
@@ -134,10 +143,10 @@ function lanes.put_back(ctx, t, task, command)
   if route.is_needed(task) then
     return route.enter(ctx, t, task)
   elseif command then
-    return lanes.push(t, task, command)
+    return lanes.push(ctx, t, task, command)
   end
   tasks.save(ctx, task, tasks.QUEUED)
-  push_in_order(t, task)
+  push_in_order(ctx, t, task)
 end
 
 local function count_out(t, lane, task)
@@ -153,27 +162,35 @@ local function count_out(t, lane, task)
 end
 
 -- Takes a task off a lane with 'LPOP' or 'RPOP'. Gives nothing if it met a gap.
-function lanes.pop(ctx, t, name, command)
+function lanes.pop(ctx, holder, name, command)
   if #name > 1 and is_of_strands(name) then
-    local s = strands.first_in(ctx, t, name)
+    local s = strands.first_in(ctx, holder, name)
     return s and route.take(ctx, s, command == 'RPOP')
+  elseif #name > 1 and is_of_members(name) then
+    local m = members.oldest(ctx, holder, name)
+    local task = m and lanes.pop(ctx, m, next(m.lanes), command)
+    members.place(ctx, holder)
+    return task
   end
-  local lane, element = t.lanes[name], call(command, keys.lane(t.q.key, t.id, name))
-  local task = element and task_at(ctx, t, name, element)
+  local t, lane = holder.tenant and member_records.touch(holder) or holder, holder.lanes[name]
+  local element = call(command, keys.lane(t.q.key, holder.id, name))
+  local task = element and task_at(ctx, holder, name, element)
   if task then
     count_out(t, lane, task)
   elseif element then
     forget_gap(t, lane)
   end
-  lanes.reread_head(ctx, t, name)
+  lanes.reread_head(ctx, holder, name)
   return task or nil
 end
 
--- Takes a queued task out of its plain lane. The caller must end it, and then call `reread_head`.
-function lanes.remove(t, task)
-  local lane, key, element = t.lanes[task.lane], keys.lane(t.q.key, t.id, task.lane), element_of(task)
+-- Takes a queued task out of its plain lane, and returns that lane's holder. The caller must end the task,
+-- and then call `reread_head`.
+function lanes.remove(ctx, t, task)
+  local holder, element = holder_of(ctx, t, task), element_of(task)
+  local lane, key = holder.lanes[task.lane], keys.lane(t.q.key, holder.id, task.lane)
   if not lane then
-    return -- Redis has evicted the tenant's record.
+    return holder -- Redis has evicted its record.
   end
   count_out(t, lane, task)
   if call('LPOS', key, element, 'MAXLEN', NEAR) then
@@ -184,16 +201,46 @@ function lanes.remove(t, task)
     lane.gaps = lane.gaps + 1
     adjust(t, 'gaps', 1)
   end
+  return holder
 end
 
--- The first tasks of a lane, which stay there.
-function lanes.first_tasks(ctx, t, name, most)
-  if is_of_strands(name) then
-    return strands.first_tasks(ctx, t, name, most)
+local function add_first_tasks(ctx, holder, name, most, found)
+  if is_of_members(name) then
+    for rank = 0, 3 do
+      local m = holder.lanes[name] and ctx.budget > 0 and members.oldest(ctx, holder, name, rank > 0 and rank)
+      if m then
+        lanes.first_tasks(ctx, m, most / 4, found)
+      end
+    end
+    return
   end
-  local found = {}
-  for _, element in ipairs(call('LRANGE', keys.lane(t.q.key, t.id, name), 0, most - 1)) do
-    found[#found + 1] = task_at(ctx, t, name, element)
+  lanes.reread_head(ctx, holder, name)
+  if holder.lanes[name] and is_of_strands(name) then
+    for _, task in ipairs(strands.first_tasks(ctx, holder, name, most)) do
+      found[#found + 1] = task
+    end
+  elseif holder.lanes[name] then
+    for _, element in ipairs(call('LRANGE', keys.lane(holder.q.key, holder.id, name), 0, most - 1)) do
+      found[#found + 1] = task_at(ctx, holder, name, element)
+    end
+  end
+end
+
+-- Adds the first tasks of each of the holder's lanes to `found`. They stay where they are.
+function lanes.first_tasks(ctx, holder, most, found)
+  local names = {}
+  for name in pairs(holder.lanes) do
+    names[#names + 1] = name
+  end
+  -- What can start comes before what waits behind it.
+  table.sort(names, function(a, b)
+    return (tenants.line_of(a) and 'a' or 'b') .. a < (tenants.line_of(b) and 'a' or 'b') .. b
+  end)
+  for _, name in ipairs(names) do
+    if ctx.budget > 0 then
+      member_records.touch(holder)
+      add_first_tasks(ctx, holder, name, most, found)
+    end
   end
   return found
 end

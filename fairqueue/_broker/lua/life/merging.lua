@@ -1,11 +1,13 @@
 -- A call of a `unique_by` task that finds one waiting is merged into it. The waiting task takes the call's
--- arguments, deadline, cost, tokens and resource keys, and keeps its id, queue, priority and place.
+-- arguments, deadline, cost, tokens and resource keys, and keeps its id, queue, member, priority and place.
 --
 -- `flow.paid` is the most that any of its calls has cost, if that is more than it costs now.
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local usage = require('records.usage')
 local admission = require('limits.admission')
+local charges = require('limits.charges')
 local locks = require('flow.locks')
 local route = require('flow.route')
 local dropping = require('life.dropping')
@@ -40,8 +42,8 @@ function merging.admit(ctx, target, task)
   local more_cost = task.cost - (target.flow.paid or target.cost)
   local demand = { queue = target.queue, tenant = target.tenant, bytes = task.size - target.size }
   demand.cost = more_cost > 0 and more_cost or -1
-  local charges = admission.charges_for(ctx, { demand })
-  return admission.find_refusal_of_increase(ctx, demand, charges, task.cost), charges
+  local owed = admission.charges_for(ctx, { demand })
+  return admission.find_refusal_of_increase(ctx, demand, owed, task.cost), owed
 end
 
 local function take_over(ctx, target, task)
@@ -63,11 +65,16 @@ local function next_due(ctx, target, task)
   return due > ctx.now and max(due, target.due) or target.due
 end
 
-function merging.merge(ctx, target, task)
+-- `is_from_quota` says that what the call adds has been spent there.
+function merging.merge(ctx, target, task, is_from_quota)
   local due = next_due(ctx, target, task)
+  local more_cost = target.is_deferred and 0 or max(0, task.cost - (target.flow.paid or target.cost))
   queues.count(tenants.owner_of(ctx, target).q, 'merged')
   waiting.take_out(ctx, target, function(t)
     local was_queued = target.state == tasks.QUEUED
+    usage.add(ctx, t.id, 'extra_cost', more_cost)
+    charges.note(ctx, t, target, more_cost, ctx.now, is_from_quota)
+    charges.pin(target, charges.time_of(target), due)
     take_over(ctx, target, task)
     if was_queued and due == target.due then
       route.enter(ctx, t, target)

@@ -1,8 +1,10 @@
 -- Tasks that ended in the broker, until a worker has told the result backend and followed their canvas.
 -- A report is 'kind ref', or 'then run' for the callback of a fan-out.
 local keys = require('call.keys')
+local member_records = require('records.member')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local charges = require('limits.charges')
 local route = require('flow.route')
 
 local call = redis.call
@@ -22,12 +24,14 @@ function reports.add_task(ctx, t, task, kind)
   route.leave(ctx, task)
   if kind == 'revoked' and tasks.drop_arguments(ctx, task) then
     tasks.save(ctx, task, tasks.EMPTIED)
+    member_records.adjust(ctx, t, task.member, 'tasks', -1)
   else
     tasks.save(ctx, task, tasks.UNREPORTED)
     tenants.adjust(t, 'unreported', 1)
     tenants.adjust(t, 'bytes', task.size)
   end
   tasks.unlist(ctx, task.ref)
+  charges.close(ctx, t, kind, charges.has(task, 'refund_on') and task.ref)
   reports.add(ctx, t.q, kind, task.ref)
 end
 
@@ -49,6 +53,7 @@ function reports.forget(ctx, report)
     local t = tenants.owner_of(ctx, task)
     tenants.adjust(t, 'unreported', -1)
     tenants.adjust(t, 'bytes', -task.size)
+    member_records.adjust(ctx, t, task.member, 'tasks', -1)
   end
 end
 

@@ -1,14 +1,20 @@
 -- Which of a tenant's tasks starts next, and the lease that it starts under.
 local rules = require('call.rules')
+local member_records = require('records.member')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local usage = require('records.usage')
 local workers = require('records.worker')
 local allowance = require('limits.allowance')
+local charges = require('limits.charges')
 local deferral = require('limits.deferral')
 local shedding = require('limits.shedding')
 local choosing = require('fairness.choosing')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
+local keeping = require('fairness.keeping')
+local member_choice = require('fairness.member_choice')
+local members = require('fairness.members')
 local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
 local needs = require('flow.needs')
@@ -34,20 +40,33 @@ local function goes_before(name, lane, other_name, other)
   return lanes.came_before(lane, other)
 end
 
-local function choose_lane(t, worker)
-  local best = next(t.lanes)
-  if best and #best == 1 and not next(t.lanes, best) then
+local function choose_lane(holder, worker)
+  local best = next(holder.lanes)
+  if best and #best == 1 and not next(holder.lanes, best) then
     return best -- Its only lane is a plain one.
   end
   best = nil
-  for name, lane in pairs(t.lanes) do
-    local line = tenants.line_of(name)
+  for name, lane in pairs(holder.lanes) do
+    local line = name ~= tenants.MEMBERS and tenants.line_of(name)
     local is_open = line == '' or line and worker.suspects == 0
-    if is_open and (not best or goes_before(name, lane, best, t.lanes[best])) then
+    if is_open and (not best or goes_before(name, lane, best, holder.lanes[best])) then
       best = name
     end
   end
   return best
+end
+
+-- The tenant or the member whose task is next, and that task's lane.
+local function choose_holder(ctx, t, worker)
+  local lane = choose_lane(t, worker)
+  if not (t.extra.has_team or t.team or t.lanes[tenants.MEMBERS]) then
+    return t, lane
+  end
+  local holder = member_choice.next_holder(ctx, t, lane ~= nil)
+  if not holder then
+    members.review(ctx, t, 1)
+  end
+  return holder, holder == t and lane or holder and choose_lane(holder, worker)
 end
 
 -- A task that is chosen may have to wait after all, which costs its tenant nothing. So a tenant that has
@@ -59,9 +78,10 @@ local function note_vain_choice(ctx, t)
   end
 end
 
-local function pop_if_it_has_room(ctx, t, lane, from_tail)
+local function pop_if_it_has_room(ctx, holder, lane, from_tail)
+  local t = holder.tenant or holder
   if tenants.is_lane_of_strands(lane) then
-    local s = strands.first_in(ctx, t, lane)
+    local s = strands.first_in(ctx, holder, lane)
     if s and needs.try(ctx, s) then
       return route.take(ctx, s, from_tail)
     end
@@ -75,6 +95,22 @@ local function pop_if_it_has_room(ctx, t, lane, from_tail)
   note_vain_choice(ctx, t)
 end
 
+local function pay_deferred(ctx, t, task, meters)
+  local cost = charges.has(task, 'is_free') and 0 or task.cost
+  if meters then
+    allowance.spend(meters, task.cost)
+    t.since = t.queued > 0 and t.since > 0 and ctx.now or 0
+  end
+  usage.add(ctx, t.id, 'extra_cost', cost)
+  charges.note(ctx, t, task, cost, ctx.now, meters)
+  task.is_deferred = false
+  if task.flow and task.flow.paid then
+    task.flow.paid = nil
+    tasks.repack_tail(task)
+  end
+  charges.pin(task, ctx.now, task.due)
+end
+
 -- Takes the tenant's next task, or else changes the tenant so that it is not chosen in vain again.
 local function take_task(ctx, t, worker)
   local limits = t.q.rules
@@ -84,19 +120,23 @@ local function take_task(ctx, t, worker)
   if t.listed_expiry > 0 or limits.max_wait then
     dropping.drop_expired_heads(ctx, t)
   end
-  local lane = ctx.budget > 0 and choose_lane(t, worker)
+  if ctx.budget <= 0 then
+    return nil
+  end
+  local holder, lane = choose_holder(ctx, t, worker)
   if not lane then
     return nil
   end
   if limits.target_wait then
-    shedding.observe_wait(ctx, t, ctx.now - max(t.lanes[lane].due, t.since))
+    local due = t.lanes[holder == t and lane or tenants.MEMBERS].due
+    shedding.observe_wait(ctx, t, ctx.now - max(due, t.since))
   end
   local from_tail = limits.lifo and shedding.is_standing(ctx, t)
   local task
   if #lane == 1 then
-    task = lanes.pop(ctx, t, lane, from_tail and 'RPOP' or 'LPOP')
+    task = lanes.pop(ctx, holder, lane, from_tail and 'RPOP' or 'LPOP')
   else
-    task = pop_if_it_has_room(ctx, t, lane, from_tail)
+    task = pop_if_it_has_room(ctx, holder, lane, from_tail)
   end
   if not task then
     return nil
@@ -104,7 +144,8 @@ local function take_task(ctx, t, worker)
     dropping.drop(ctx, t, task, 'expired')
     return nil
   end
-  local meters = task.is_deferred and not ctx.rules.dry_run and allowance.open(ctx, t.id, t.settings)
+  local meters = task.is_deferred and not ctx.rules.dry_run
+    and allowance.open(ctx, t.id, t.settings, charges.has(task, 'is_free'))
   local wait = meters and deferral.wait(ctx, t, meters, task.cost) or 0
   if wait > 0 then
     lanes.put_back(ctx, t, task, from_tail and 'RPUSH' or 'LPUSH')
@@ -117,9 +158,8 @@ local function take_task(ctx, t, worker)
     dropping.drop(ctx, t, task, stop_reason)
     return nil
   end
-  if meters then
-    allowance.spend(meters, task.cost)
-    t.since = t.queued > 0 and t.since > 0 and ctx.now or 0
+  if task.is_deferred then
+    pay_deferred(ctx, t, task, meters)
   end
   if limits.target_wait then
     shedding.observe_start(ctx, t)
@@ -133,10 +173,18 @@ local function grant_lease(ctx, t, task, worker, number)
     number = number, started = ctx.now, billed_us = 0, in_flight = 0, overflow_size = task.overflow_size,
     may_repeat = top.acks_late ~= (top.has_ack_exceptions and rules.field(ctx, 'a:' .. task.name) or false),
     ref = task.ref, queue = task.queue, tenant = task.tenant, lane = task.lane, item = task.item,
+    member = task.member,
   }
+  if task.member then
+    member_records.adjust(ctx, t, task.member, 'running', 1)
+  end
   if task.stage then
     lease.flow, task.stage = uses.begin(ctx, t, task, workers.holder_name(worker, lease)), nil
     route.note_start(ctx, t, task)
+  end
+  if task.billing and task.billing.refund_on then
+    lease.flow = lease.flow or {}
+    lease.flow.has_ledger = true
   end
   if sub(task.lane, 2, 2) == '!' then
     worker.suspects = worker.suspects + 1
@@ -145,6 +193,9 @@ local function grant_lease(ctx, t, task, worker, number)
     local us = max(task.cost, 0.001) * 1000000
     clock.bill(t, us)
     newcomers.note_task(q, us)
+    if member_records.has_team(t) then
+      member_choice.bill(ctx, t, task.member, us, us)
+    end
   end
   t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
   if t.settings.max_running then
@@ -164,7 +215,7 @@ function starting.start_next(ctx, q, worker, number)
     if ctx.strands then
       index.place_changed(ctx, q)
     end
-    local t = choosing.next_tenant(ctx, q, worker)
+    local t = (worker.kept and keeping or choosing).next_tenant(ctx, q, worker)
     if not (t or ctx.unserved) then
       return nil
     end

@@ -48,7 +48,7 @@ local function queue_at_back(ctx, t, task)
     route.enter(ctx, t, task)
   else
     tasks.save(ctx, task, tasks.QUEUED)
-    lanes.push(t, task, 'RPUSH')
+    lanes.push(ctx, t, task, 'RPUSH')
   end
 end
 
@@ -98,10 +98,10 @@ function waiting.take_out(ctx, task, finish)
       finish(t, task)
     end)
   else
-    lanes.remove(t, task)
+    local holder = lanes.remove(ctx, t, task)
     finish(t, task)
-    if t.lanes[lane] then
-      lanes.reread_head(ctx, t, lane)
+    if holder.lanes[lane] then
+      lanes.reread_head(ctx, holder, lane)
     end
   end
 end

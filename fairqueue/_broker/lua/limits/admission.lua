@@ -1,8 +1,11 @@
 -- Whether new work may enter.
 --
--- A demand is all that one publish asks for one tenant in one queue: `queue`, `tenant`, `tasks`,
--- `bytes`, `cost` and `importance`, and `tasks_before` and `bytes_before` for what the same publish asks
--- of that queue in earlier demands. A charge is what one tenant's demands cost together.
+-- A demand is all that one publish asks for one owner in one queue: `queue`, `tenant`, `member`, `tasks`,
+-- `bytes`, `cost`, `importance`, and `is_free` if it takes no quota. `tasks_before` and `bytes_before` are
+-- what the same publish asks of that queue in earlier demands, and `own_before` the tenant's part of those
+-- tasks. A charge is what one tenant's demands cost together.
+local util = require('call.util')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local resources = require('resources.resource')
@@ -30,7 +33,7 @@ function admission.reply(ctx, refused)
   return {
     refused.reason, refused.t.q.name, refused.t.id, text(refused.wait), text(refused.limit),
     text(refused.remaining), text(refused.window),
-    text(refused.wait and math.ceil(ctx.now_us / 1000 + refused.wait)), refused.bound,
+    text(refused.wait and math.ceil(ctx.now_us / 1000 + refused.wait)), refused.bound or '', refused.member,
   }
 end
 
@@ -38,11 +41,13 @@ end
 -- A cost of -1 says that an earlier demand has carried all of its tenant's.
 function admission.read_demands(args, from)
   local demands = {}
-  for at = from, #args, 8 do
+  for at = from, #args, 9 do
+    local tenant, member = util.split_owner(args[at + 1])
     demands[#demands + 1] = {
-      queue = args[at], tenant = args[at + 1], tasks = tonumber(args[at + 2]), bytes = tonumber(args[at + 3]),
-      cost = tonumber(args[at + 4]), importance = tonumber(args[at + 5]),
+      queue = args[at], tenant = tenant, member = member, tasks = tonumber(args[at + 2]),
+      bytes = tonumber(args[at + 3]), cost = tonumber(args[at + 4]), importance = tonumber(args[at + 5]),
       tasks_before = tonumber(args[at + 6]), bytes_before = tonumber(args[at + 7]),
+      own_before = tonumber(args[at + 8]),
     }
   end
   return demands
@@ -54,13 +59,13 @@ function admission.charges_for(ctx, demands)
   for _, demand in ipairs(demands) do
     local t = tenants.owner_of(ctx, demand)
     local settings, charge = tenants.settings(ctx, t), by_tenant[t.id]
-    demand.t = t
+    demand.t, demand.is_deferred = t, allowance.is_deferred(ctx, settings)
     if charge then
       charge.cost = charge.cost + max(0, demand.cost)
     elseif (settings.rate or settings.quota) and demand.cost >= 0 then
       charge = {
-        t = t, demand = demand, cost = demand.cost, meters = allowance.open(ctx, t.id, settings),
-        is_deferred = allowance.is_deferred(ctx, settings),
+        t = t, demand = demand, cost = demand.cost, is_deferred = demand.is_deferred,
+        meters = allowance.open(ctx, t.id, settings, demand.is_free),
       }
       by_tenant[t.id], charges[#charges + 1] = charge, charge
     end
@@ -83,6 +88,7 @@ local function check_charge(charge, is_whole)
 end
 
 -- The last tenth of a queue's bound is for tenants that hold under a hundredth of it, or nothing.
+-- So is that of a tenant's bound for its members.
 local function is_past_bound(bound, total, own, asked, tasks)
   local before_last = own + asked - asked / tasks
   local is_small = before_last == 0 or before_last < bound / 100
@@ -101,14 +107,54 @@ local function wait_for_room(t)
   return min(60000, max(1000, (t.estimate_us > 0 and t.estimate_us or t.q.estimate_us) / 1000))
 end
 
--- `asked` is what earlier demands of this call ask of the same queue.
+local function for_member(refused, demand)
+  refused.member = demand.member
+  return refused
+end
+
+-- What the demand's member holds, or else its tenant's other tasks. Nil if the tenant has no members.
+local function holdings_of_member(ctx, demand, of_tenant)
+  if demand.member then
+    local m = member_records.peek(ctx, demand.t, demand.member)
+    return m.tasks - m.running
+  elseif demand.t.extra.has_team then
+    local team = member_records.team_of(ctx, demand.t)
+    return max(0, of_tenant - team.tasks + team.running)
+  end
+end
+
+local function check_own_bounds(ctx, demand, own, of_member)
+  local t, tasks = demand.t, demand.tasks
+  local settings = tenants.settings(ctx, t)
+  local bound = demand.member and settings.member_max_queued
+  if bound and of_member + tasks > bound then
+    return for_member(refusal(t, 'member_full', wait_for_room(t), bound, max(0, bound - of_member)), demand)
+  end
+  bound = settings.max_queued
+  if bound and own + tasks > bound then
+    return refusal(t, 'tenant_full', wait_for_room(t), bound, max(0, bound - own))
+  elseif bound and of_member and is_past_bound(bound, own, of_member, tasks, tasks) then
+    return for_member(refusal(t, 'tenant_full', wait_for_room(t), bound, 0), demand)
+  end
+end
+
+-- A member with little waiting is a victim of its tenant's wait, not its cause.
+local function may_be_shed(demand, of_member)
+  local t = demand.t
+  return not demand.member or of_member > 1 and of_member >= min(32, t.queued / max(1, t.team.size))
+end
+
+-- `asked` is what earlier demands of this call ask of the same queue: in all, and under each tenant's record.
 local function check_bounds(ctx, demand, asked)
   local t = demand.t
   local q, bound = t.q, tenants.settings(ctx, t).max_queued
   local limits = q.rules
   local own = holdings(t, bound or limits.max_queued)
-  if bound and own + demand.tasks > bound then
-    return refusal(t, 'tenant_full', wait_for_room(t), bound, max(0, bound - own))
+  local of_member = holdings_of_member(ctx, demand, own)
+  own = own + (asked[t] or 0)
+  local refused = check_own_bounds(ctx, demand, own, of_member)
+  if refused then
+    return refused
   end
   bound = limits.max_queued
   if is_past_bound(bound, holdings(q, bound) + asked.tasks, own, demand.tasks, demand.tasks) then
@@ -119,7 +165,9 @@ local function check_bounds(ctx, demand, asked)
     return refusal(t, 'queue_bytes', wait_for_room(t), bound, 0)
   end
   asked.tasks, asked.bytes = asked.tasks + demand.tasks, asked.bytes + demand.bytes
-  local wait = limits.target_wait and shedding.wait(ctx, t, demand.importance)
+  asked[t] = (asked[t] or 0) + demand.tasks
+  local wait = limits.target_wait and may_be_shed(demand, of_member)
+    and shedding.wait(ctx, t, demand.importance)
   return wait and refusal(t, 'overloaded', wait)
 end
 
@@ -175,10 +223,18 @@ function admission.find_lasting_refusal(ctx, demands, charges, is_whole)
   end
   for _, demand in ipairs(demands) do
     local t, tasks, before = demand.t, demand.tasks, demand.tasks_before
-    local bound = tenants.settings(ctx, t).max_queued
-    -- A max_queued of 0 closes a tenant or a queue for a while, so one task there may try again.
+    local settings, own = tenants.settings(ctx, t), demand.own_before + tasks
+    local bound = demand.member and settings.member_max_queued
+    -- A bound of 0 closes something for a while, so one task there may try again.
     if tasks > 1 and bound and tasks > bound then
-      return too_large(t, 'cost', 'tenant', bound, tasks)
+      return for_member(too_large(t, 'cost', 'member', bound, tasks), demand)
+    end
+    bound = own > 1 and settings.max_queued
+    if bound and own > bound then
+      return too_large(t, 'cost', 'tenant', bound, own)
+    elseif bound and (demand.member or own > tasks)
+      and is_past_bound(bound, own - tasks, 0, tasks, tasks) then
+      return too_large(t, 'cost', 'members', bound, own)
     end
     bound = t.q.rules.max_queued
     if before + tasks > 1 and is_past_bound(bound, before, 0, tasks, tasks) then

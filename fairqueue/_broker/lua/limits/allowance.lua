@@ -13,14 +13,14 @@ function allowance.open_rate(ctx, owner, algorithm, rate, burst)
 end
 
 -- The tenant's meters. Each also has the `reason`, `limit` and `window` of a refusal.
-function allowance.open(ctx, tenant, settings)
+function allowance.open(ctx, tenant, settings, skips_quota)
   local meters = { nil } -- With room for one.
   if settings.rate then
     local meter = allowance.open_rate(ctx, 't:' .. tenant, settings.algorithm, settings.rate, settings.burst)
     meter.reason, meter.limit, meter.window = 'rate', settings.rate[1], settings.rate[2]
     meters[1] = meter
   end
-  if settings.quota then
+  if settings.quota and not skips_quota then
     local meter = quotas.open(ctx, tenant, settings.quota)
     meter.reason, meter.limit = 'quota', meter.capacity
     meters[#meters + 1] = meter

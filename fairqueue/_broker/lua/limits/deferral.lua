@@ -3,6 +3,8 @@
 -- would take every token before a costly task in another had saved enough.
 local keys = require('call.keys')
 local util = require('call.util')
+local queues = require('records.queue')
+local tenants = require('records.tenant')
 local allowance = require('limits.allowance')
 
 local call, min, max = redis.call, math.min, math.max
@@ -41,6 +43,17 @@ function deferral.wait(ctx, t, meters, cost)
     call('DEL', key)
   end
   return wait
+end
+
+-- For a tenant that has been given something back. The next fetch holds it again if it is still over.
+function deferral.wake(ctx, tenant)
+  for _, place in ipairs(cjson.decode(call('GET', keys.deferred(ctx, tenant)) or '[]')) do
+    local t = tenants.peek(ctx, queues.load(ctx, place.queue, tenant), tenant)
+    if t.held_until > 0 then
+      tenants.touch(t)
+      t.held_until, t.since = 0, min(t.since, ctx.now)
+    end
+  end
 end
 
 return deferral

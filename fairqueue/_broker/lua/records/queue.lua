@@ -5,6 +5,7 @@ local packing = require('call.packing')
 local rules = require('call.rules')
 local util = require('call.util')
 local memory = require('records.memory')
+local usage = require('records.usage')
 
 local call, pack, unpack = redis.call, packing.pack, packing.unpack
 
@@ -44,6 +45,7 @@ local function blank(name, key)
     --   lines  like `main_line` for each other line
     --   shift  what the last rebase took off the clock
     --   pass   the cursor of a pass over the tenants; `is_rebasing` if a rebase began it
+    --   kept_by, claims   see `fairness/claims.lua`
     extra = {},
 
     name = name, key = key, stored = false,
@@ -57,8 +59,8 @@ local function begin_call(ctx, q, shelf)
   q.tenants, q.changed = {}, {}
   -- What to add to `counts`, whether to wake a worker, and whether the clock has been advanced.
   q.counts, q.wakes, q.is_clock_fresh = false, false, false
-  -- What a fetch found: nothing to start, or work that another worker can take.
-  q.is_dry, q.has_work_for_others = false, false
+  -- What a fetch found: nothing to start, work that another worker can take, or only kept slots.
+  q.is_dry, q.has_work_for_others, q.is_kept_back = false, false, false
 end
 
 local function parse(q, stored)
@@ -156,6 +158,7 @@ function queues.count_refusals(ctx, name, tenant, reason, by)
   local q = queues.load(ctx, name)
   queues.count(q, 'refused:' .. reason, by)
   queues.count_recent(ctx, q.key, 'refused', { [tenant] = by })
+  usage.add(ctx, tenant, 'refused', by)
 end
 
 return queues

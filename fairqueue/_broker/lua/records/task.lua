@@ -9,8 +9,10 @@
 -- outlives a revoke, and the rest, the overflow, is in the hash `payloads`.
 local keys = require('call.keys')
 local packing = require('call.packing')
+local util = require('call.util')
 
 local call, pack, unpack, sub = redis.call, packing.pack, packing.unpack, string.sub
+local split_owner = util.split_owner
 
 local tasks = {
   QUEUED = 1, SCHEDULED = 2, RUNNING = 3,
@@ -27,9 +29,11 @@ local tasks = {
 -- each of its `stage`. `lane` is a priority digit, '!' for a suspect, and its resources joined by '+'.
 -- `tries` counts its losses, and `seq` its arrival in the queue.
 local HEAD = '<BBHddds'
--- cost, kept, overflow_size, queue, tenant, item, name, extra
+-- cost, kept, overflow_size, queue, owner, item, name, extra
+-- The owner is its tenant, or 'tenant/member'.
 -- `kept` is how many bytes of the payload a report needs, or 0 for all. `item` is '', or 'run/index' in
--- a fan-out. `extra` is '', or JSON with the fields that few tasks have, which are the task's `flow`:
+-- a fan-out. `extra` is '', or JSON with the fields that few tasks have. `limits/charges.lua`
+-- explains one of them, `billing`. The others are the task's `flow`:
 --   keys, tokens             by resource. A key of '' is the shared copy.
 --   order, unique            its keys, or '' for none
 --   is_retry, merges         it goes before the others of its key; later calls may be merged into it
@@ -45,11 +49,34 @@ local REQUEST = REQUEST_FRONT .. sub(TAIL, 2)
 local HEAD_SIZE, REQUEST_SIZE = 29, 27
 local MOST_INLINE = 1024
 
+-- Returns the `flow` and the `billing`, each of which may be false.
+local function parse_extra(extra)
+  local flow = extra ~= '' and cjson.decode(extra)
+  local billing = flow and flow.billing or false
+  if billing then
+    flow.billing = nil
+    return next(flow) ~= nil and flow, billing
+  end
+  return flow, false
+end
+
+local function pack_extra(task)
+  local fields = task.flow or task.billing and {}
+  if not fields then
+    return ''
+  end
+  fields.billing = task.billing or nil
+  local extra = cjson.encode(fields)
+  fields.billing = nil
+  return extra
+end
+
 -- A producer's request as a task that is not stored yet. `skew` is Redis's clock less the producer's.
 function tasks.from_request(ctx, request, overflow, skew)
-  local eta, deadline, inherited, importance, id, lane, cost, kept, overflow_size, queue, tenant, item, name,
+  local eta, deadline, inherited, importance, id, lane, cost, kept, overflow_size, queue, owner, item, name,
     extra = unpack(REQUEST, request)
-  local flow = extra ~= '' and cjson.decode(extra)
+  local flow, billing = parse_extra(extra)
+  local tenant, member = split_owner(owner)
   local earliest = ctx.now + (flow and flow.debounce or 0)
   if deadline > 0 then
     deadline = math.max(1, deadline + skew)
@@ -63,17 +90,17 @@ function tasks.from_request(ctx, request, overflow, skew)
     due = eta > 0 and math.max(earliest, eta + skew) or earliest, deadline = deadline, seq = 0, tries = 0,
     cost = cost, importance = importance, is_deferred = false, is_redelivered = false,
     tail = tail, kept = kept, overflow = overflow, overflow_size = overflow_size,
-    size = #tail + overflow_size, ref = false, state = false, flow = flow,
+    size = #tail + overflow_size, ref = false, state = false, flow = flow, billing = billing, member = member,
   }
 end
 
--- Of a request: eta, deadline, inherited deadline, id, lane, cost, queue, tenant, and its tail.
--- Nothing if it is an item, or has resources or a `flow`.
+-- Of a request: eta, deadline, inherited deadline, id, lane, cost, queue, owner, and its tail.
+-- Nothing if it is an item, or has resources or any `extra`.
 function tasks.read_plain_request(request)
   local eta, deadline, inherited, _, id, lane, tail_at = unpack(REQUEST_FRONT, request)
-  local cost, _, _, queue, tenant, item, _, extra = unpack(TAIL, request, tail_at)
+  local cost, _, _, queue, owner, item, _, extra = unpack(TAIL, request, tail_at)
   if item == '' and extra == '' and #lane == 1 then
-    return eta, deadline, inherited, id, lane, cost, queue, tenant, sub(request, tail_at)
+    return eta, deadline, inherited, id, lane, cost, queue, owner, sub(request, tail_at)
   end
 end
 
@@ -89,8 +116,8 @@ function tasks.create_queued(ctx, id, lane, seq, deadline, tail, overflow)
 end
 
 local function pack_tail(task, inline)
-  task.tail = pack(TAIL, task.cost, task.kept, task.overflow_size, task.queue, task.tenant, task.item or '',
-    task.name, task.flow and cjson.encode(task.flow) or '') .. inline
+  task.tail = pack(TAIL, task.cost, task.kept, task.overflow_size, task.queue, util.owner_of(task),
+    task.item or '', task.name, pack_extra(task)) .. inline
   task.size = #task.tail + task.overflow_size
 end
 
@@ -98,7 +125,7 @@ local function inline_of(task)
   return sub(task.tail, (select(-1, unpack(TAIL, task.tail))))
 end
 
--- After a change to its cost or its `flow`. That changes its size, so no tenant may be counting it.
+-- After a change to its cost, `flow` or `billing`. That changes its size, so no tenant may be counting it.
 function tasks.repack_tail(task)
   pack_tail(task, inline_of(task))
 end
@@ -138,8 +165,9 @@ function tasks.load(ctx, ref)
   if not record then
     return nil
   end
-  local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, tenant, item, name,
+  local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, owner, item, name,
     extra = unpack(RECORD, record)
+  local tenant, member = split_owner(owner)
   local tail = sub(record, HEAD_SIZE + #lane + 1)
   local task = {
     ref = ref, state = state, queue = queue, tenant = tenant, lane = lane, name = name,
@@ -147,8 +175,11 @@ function tasks.load(ctx, ref)
     tail = tail, kept = kept, overflow_size = overflow_size, size = #tail + overflow_size,
   }
   -- A table of more than 16 fields takes twice the memory, and most tasks have none of these.
+  if member then
+    task.member = member
+  end
   if flags > 0 or item ~= '' or extra ~= '' then
-    task.item, task.flow = item ~= '' and item, extra ~= '' and cjson.decode(extra)
+    task.item, task.flow, task.billing = item ~= '' and item, parse_extra(extra)
     tasks.set_flags(task, flags)
   end
   return task

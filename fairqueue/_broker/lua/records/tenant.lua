@@ -2,6 +2,7 @@
 -- A call reads it once, and `life/commit.lua` writes it once.
 local packing = require('call.packing')
 local rules = require('call.rules')
+local lane_records = require('records.lane')
 local memory = require('records.memory')
 local queues = require('records.queue')
 
@@ -10,14 +11,11 @@ local call, pack, unpack, sub, max = redis.call, packing.pack, packing.unpack, s
 -- The front and a lane's size are all that `life/appending.lua` reads or changes.
 local FRONT = '<ddddddd'
 local FORMAT = FRONT .. string.rep('d', 17) .. 'BBBBBBs'
--- Where the last of those, `extra`, starts.
+-- Where the last of those, `extra`, starts. The lanes follow it.
 local EXTRA_AT = 24 * 8 + 6 + 1
--- The lanes follow. A plain lane's name is a priority digit, and '!' for suspects. `flow/strands.lua` has
--- the other names.
--- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
-local LANE, LANE_NUMBERS_SIZE = '<sddddd', 5 * 8
 
-local tenants = { UNLISTED = -1 }
+-- `MEMBERS` and `HELD_MEMBERS` are the lanes that `fairness/members.lua` keeps.
+local tenants = { UNLISTED = -1, MEMBERS = 'members', HELD_MEMBERS = 'h:member' }
 
 local function blank(q, id)
   return {
@@ -38,6 +36,9 @@ local function blank(q, id)
     --   lines        for each line but the main one: its `rank` there
     --   debounce, pushback   how many of its scheduled tasks wait for each
     --   left_unpaid  what it added to the queue's `unpaid` when its work ran out
+    --   alert_age, listed_alert   its own, or -1 for never; and the one that it is indexed by
+    --   has_team     its members have records (`records/member.lua`)
+    --   claims, is_in_headroom    see `fairness/claims.lua`
     --   shed, shed_at, shed_until, listed_shed, above, started_at, gap   see `limits/shedding.lua`
     extra = {},
 
@@ -58,11 +59,7 @@ local function parse(t, stored)
   if extra ~= '' then
     t.extra = cjson.decode(extra)
   end
-  while at <= #stored do
-    local name, size, gaps, due, seq, deadline
-    name, size, gaps, due, seq, deadline, at = unpack(LANE, stored, at)
-    t.lanes[name] = { size = size, gaps = gaps, due = due, seq = seq, deadline = deadline }
-  end
+  lane_records.parse_into(t.lanes, stored, at)
 end
 
 function tenants.pack(t)
@@ -74,10 +71,7 @@ function tenants.pack(t)
     t.is_paused and 1 or 0, t.is_capped and 1 or 0, t.is_at_share and 1 or 0,
     t.is_in_main_line and 1 or 0, t.is_waiting and 1 or 0, t.is_active and 1 or 0,
     next(t.extra) and cjson.encode(t.extra) or '')
-  for name, lane in pairs(t.lanes) do
-    packed = packed .. pack(LANE, name, lane.size, lane.gaps, lane.due, lane.seq, lane.deadline)
-  end
-  return packed
+  return lane_records.append_to(packed, t.lanes)
 end
 
 -- A stored record with one more task of this size at the back of a lane, and the tasks that the tenant
@@ -85,14 +79,10 @@ end
 function tenants.with_one_more(stored, lane, size)
   local queued, scheduled, staged, unreported, gaps, bytes, held, rest_at = unpack(FRONT, stored)
   local _, at = unpack('<s', stored, EXTRA_AT)
-  while held == 0 and at <= #stored do
-    local name, length, after = unpack('<sd', stored, at)
-    if name == lane then
-      local front = pack(FRONT, queued + 1, scheduled, staged, unreported, gaps, bytes + size, held)
-      return front .. sub(stored, rest_at, after - 9) .. pack('<d', length + 1) .. sub(stored, after),
-        queued + 1 + scheduled + staged + unreported + gaps
-    end
-    at = after - 8 + LANE_NUMBERS_SIZE
+  local rest = held == 0 and lane_records.with_one_more(stored, rest_at, at, lane)
+  if rest then
+    return pack(FRONT, queued + 1, scheduled, staged, unreported, gaps, bytes + size, held) .. rest,
+      queued + 1 + scheduled + staged + unreported + gaps
   end
 end
 
@@ -128,11 +118,12 @@ function tenants.peek(ctx, q, id)
   end
   -- These last for one call.
   t.q, t.settings, t.is_changed, t.is_placed, t.may_pass_share = q, false, false, true, false
+  t.among, t.team = q, false
   if t.epoch ~= q.epoch then
     tenants.move_to_epoch(t)
   elseif not stored and ctx.rules then
     local settings = tenants.settings(ctx, t)
-    t.weight, t.is_paused = settings.weight, settings.paused or false
+    t.weight, t.is_paused, t.extra.alert_age = settings.weight, settings.paused or false, settings.alert_age
   end
   q.tenants[id] = t
   ctx.budget = ctx.budget - 3
@@ -184,7 +175,15 @@ function tenants.is_held_lane(lane)
 end
 
 function tenants.is_lane_of_strands(lane)
-  return #lane > 1 and (sub(lane, -1) == '*' or sub(lane, 2, 2) == ':')
+  return #lane > 1 and (sub(lane, -1) == '*' or sub(lane, 2, 2) == ':' and lane ~= tenants.HELD_MEMBERS)
+end
+
+function tenants.is_lane_of_members(lane)
+  return lane == tenants.MEMBERS or lane == tenants.HELD_MEMBERS
+end
+
+function tenants.is_idle(t)
+  return t.queued + t.scheduled + t.staged + t.unreported + t.running == 0
 end
 
 function tenants.can_start(t)

@@ -12,7 +12,7 @@ local call = redis.call
 local OWN_FIELD, OWN = '*', '<ddd'
 -- `extended_at` is when its expiry was last moved, which not every one of a run of fetches does.
 -- Every other field is a lease: started, billed_us, in_flight, overflow_size, may_repeat, ref, queue,
--- tenant, lane, item. `in_flight` is 0, since `flow` has it for each resource. `may_repeat` is 1 if the
+-- owner, lane, item. `in_flight` is 0, since `flow` has it for each resource. `may_repeat` is 1 if the
 -- task may run again after its worker is lost. The rest is copied from the task, so that a renewal or
 -- a finish does not read that. JSON may follow: its `flow`, which `flow/uses.lua` describes.
 local LEASE = '<dddIBsssss'
@@ -21,12 +21,13 @@ local EXTENDED_EVERY_MS = 20
 local workers = {}
 
 local function parse_lease(number, stored)
-  local started, billed_us, in_flight, overflow_size, may_repeat, ref, queue, tenant, lane, item, flow_at =
+  local started, billed_us, in_flight, overflow_size, may_repeat, ref, queue, owner, lane, item, flow_at =
     packing.unpack(LEASE, stored)
+  local tenant, member = util.split_owner(owner)
   return {
     number = number, started = started, billed_us = billed_us, in_flight = in_flight,
     overflow_size = overflow_size, may_repeat = may_repeat == 1,
-    ref = ref, queue = queue, tenant = tenant, lane = lane, item = item ~= '' and item,
+    ref = ref, queue = queue, tenant = tenant, member = member, lane = lane, item = item ~= '' and item,
     flow = flow_at <= #stored and cjson.decode(string.sub(stored, flow_at)),
   }
 end
@@ -77,8 +78,8 @@ function workers.put_lease(worker, lease)
   local writes = worker.writes
   writes[#writes + 1] = lease.number
   writes[#writes + 1] = packing.pack(LEASE, lease.started, lease.billed_us, lease.in_flight,
-    lease.overflow_size, lease.may_repeat and 1 or 0, lease.ref, lease.queue, lease.tenant, lease.lane,
-    lease.item or '')
+    lease.overflow_size, lease.may_repeat and 1 or 0, lease.ref, lease.queue, util.owner_of(lease),
+    lease.lane, lease.item or '')
   if lease.flow then
     writes[#writes] = writes[#writes] .. cjson.encode(lease.flow)
   end

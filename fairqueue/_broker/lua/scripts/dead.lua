@@ -1,5 +1,7 @@
--- Takes a task off the dead list. Arguments: its id; '1' to accept it again, with no deadline.
+-- Takes a task off the dead list. Arguments: its id; '1' to accept it again, with no deadline or charge.
 -- Returns 1, or 0 if there is no such task.
+local member_records = require('records.member')
+local tasks = require('records.task')
 local tenants = require('records.tenant')
 local commit = require('life.commit')
 local dead_list = require('life.dead_list')
@@ -14,7 +16,10 @@ return function(ctx, args)
   if task then
     local t = tenants.owner_of(ctx, task)
     task.due, task.deadline, task.tries, task.is_redelivered = ctx.now, 0, 0, false
+    task.is_deferred, task.billing = false, { is_retry = true, is_free = true }
+    tasks.repack_tail(task)
     t.q.accepted = t.q.accepted + 1
+    member_records.adjust(ctx, t, task.member, 'tasks', 1)
     waiting.store(ctx, t, task)
     commit.save_all(ctx)
   end

@@ -7,7 +7,10 @@
 --   lane, name, due
 --   size, at, was_put_off   if it waits or is held; see `flow/needs.lua` and `flow/locks.lua`
 --   wakes_at                if a resource holds it, until when
+-- One with members has `member_count`, and `members`, the oldest few that can start and that are held:
+--   name, queued, running, due, is_held
 local keys = require('call.keys')
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local describing = require('records.describing')
@@ -42,13 +45,36 @@ local function first_strands(ctx, t)
   return found
 end
 
+local function first_members(ctx, t)
+  local found = {}
+  for _, lane in ipairs({ tenants.MEMBERS, tenants.HELD_MEMBERS }) do
+    local key = t.lanes[lane] and keys.lane(t.q.key, t.id, lane)
+    for _, name in ipairs(key and redis.call('ZRANGE', key, '0', LAST_STRAND) or {}) do
+      local m = member_records.peek(ctx, t, name)
+      found[#found + 1] = {
+        name = name, queued = m.listed_size, running = m.running, due = m.listed_due,
+        is_held = lane == tenants.HELD_MEMBERS,
+      }
+    end
+  end
+  return found
+end
+
+local function count_members(ctx, t)
+  local team = t.extra.has_team and member_records.team_of(ctx, t)
+  return team and team.size - redis.call('ZCARD', team.key .. ':debtors')
+end
+
 return function(ctx, args)
   local q = queues.load(ctx, args[1])
   local reply, strands_read = { describing.as_json(q) }, 0
   while args[#reply + 1] and strands_read < MOST_STRANDS do
     local t = tenants.peek(ctx, q, args[#reply + 1])
-    local first = first_strands(ctx, t)
-    reply[#reply + 1], strands_read = describing.as_json(t, first[1] and first), strands_read + #first
+    local first, members = first_strands(ctx, t), first_members(ctx, t)
+    reply[#reply + 1] = describing.as_json(t, {
+      strands = first[1] and first, members = members[1] and members, member_count = count_members(ctx, t),
+    })
+    strands_read = strands_read + #first + #members
   end
   return reply
 end

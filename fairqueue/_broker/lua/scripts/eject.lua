@@ -2,8 +2,10 @@
 -- Arguments: any number of: ref, seq, the list's key, the stock message.
 -- Returns how many it moved. It skips a task that has started or ended since it was read, and drops an
 -- item whose fan-out has been stopped.
+local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
+local charges = require('limits.charges')
 local route = require('flow.route')
 local commit = require('life.commit')
 local dropping = require('life.dropping')
@@ -27,6 +29,8 @@ return function(ctx, args)
         tasks.delete(ctx, task.ref, task.overflow_size)
         route.leave(ctx, task)
         queues.count(t.q, 'ejected')
+        member_records.adjust(ctx, t, task.member, 'tasks', -1)
+        charges.close(ctx, t, 'ejected', charges.has(task, 'refund_on') and task.ref)
       end)
       if task.item then
         runs.release_item(ctx, task.item, 'n')

@@ -12,7 +12,7 @@ local queues = require('records.queue')
 local senders = require('records.sender')
 local tasks = require('records.task')
 local admission = require('limits.admission')
-local allowance = require('limits.allowance')
+local charges = require('limits.charges')
 local appending = require('life.appending')
 local arriving = require('life.arriving')
 local commit = require('life.commit')
@@ -25,12 +25,14 @@ local function demands_of(new_tasks)
   for _, task in ipairs(new_tasks) do
     local demand
     for _, earlier in ipairs(demands) do
-      demand = earlier.queue == task.queue and earlier.tenant == task.tenant and earlier or demand
+      local is_same = earlier.queue == task.queue and earlier.tenant == task.tenant
+      demand = is_same and earlier.member == task.member and earlier or demand
     end
     if not demand then
       demand = {
-        queue = task.queue, tenant = task.tenant, tasks = 0, bytes = 0, cost = 0,
-        importance = task.importance, tasks_before = 0, bytes_before = 0, t = false,
+        queue = task.queue, tenant = task.tenant, member = task.member, tasks = 0, bytes = 0, cost = 0,
+        importance = task.importance, is_free = charges.has(task, 'is_free'),
+        tasks_before = 0, bytes_before = 0, own_before = 0, t = false,
       }
       demands[#demands + 1] = demand
     end
@@ -42,14 +44,15 @@ local function demands_of(new_tasks)
 end
 
 local function add_earlier_demands(demands)
-  local last_of = {}
+  local last_of, asked_by = {}, {}
   for _, demand in ipairs(demands) do
     local last = last_of[demand.queue]
     if last then
       demand.tasks_before = last.tasks_before + last.tasks
       demand.bytes_before = last.bytes_before + last.bytes
     end
-    last_of[demand.queue] = demand
+    demand.own_before = asked_by[demand.t] or 0
+    last_of[demand.queue], asked_by[demand.t] = demand, demand.own_before + demand.tasks
   end
   return demands
 end
@@ -63,13 +66,13 @@ local function refuse(ctx, refused, counts)
 end
 
 local function merge(ctx, target, task, args)
-  local refused, charges = merging.admit(ctx, target, task)
+  local refused, owed = merging.admit(ctx, target, task)
   if refused then
     return refuse(ctx, refused, args[4] == '1')
   end
   senders.note(ctx, args[1], tonumber(args[2]), tasks.id_of(target))
-  admission.pay(charges)
-  merging.merge(ctx, target, task)
+  admission.pay(owed)
+  merging.merge(ctx, target, task, owed[1] and owed[1].demand.paid)
   commit.save_all(ctx)
   return tasks.id_of(target)
 end
@@ -92,6 +95,7 @@ return function(ctx, args)
     if excess then
       return refuse(ctx, excess, args[4] == '1')
     end
+    charges.pin(task, ctx.now, task.due)
     new_tasks[#new_tasks + 1] = task
   end
   local target = #new_tasks == 1 and merging.find_target(ctx, new_tasks[1])
@@ -99,11 +103,11 @@ return function(ctx, args)
     return merge(ctx, target, new_tasks[1], args)
   end
   local demands = demands_of(new_tasks)
-  local charges = admission.charges_for(ctx, demands)
+  local owed = admission.charges_for(ctx, demands)
 
-  local refused = mode ~= 'started' and admission.find_refusal(ctx, demands, charges, mode == 'whole')
+  local refused = mode ~= 'started' and admission.find_refusal(ctx, demands, owed, mode == 'whole')
   if refused then
-    refused = admission.find_lasting_refusal(ctx, add_earlier_demands(demands), charges, mode == 'whole')
+    refused = admission.find_lasting_refusal(ctx, add_earlier_demands(demands), owed, mode == 'whole')
       or refused
     return refuse(ctx, refused, args[4] == '1')
   end
@@ -113,13 +117,13 @@ return function(ctx, args)
   if callback then
     call('DEL', callback)
   end
-  admission.pay(charges)
+  admission.pay(owed)
+  local is_paid = not (owed[1] and owed[1].would_refuse)
   for _, task in ipairs(new_tasks) do
     local t = task.demand.t
-    local q = t.q
-    q.accepted, q.produced_at, q.producer_policy = q.accepted + 1, ctx.now, ctx.rules.policy
-    task.is_deferred = allowance.is_deferred(ctx, t.settings)
-    arriving.arrive(ctx, t, task)
+    t.q.produced_at, t.q.producer_policy = ctx.now, ctx.rules.policy
+    task.is_deferred = task.demand.is_deferred
+    arriving.accept(ctx, t, task, is_paid)
   end
   commit.save_all(ctx)
 end

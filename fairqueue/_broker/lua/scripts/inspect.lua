@@ -2,7 +2,10 @@
 -- Arguments: queue; the age from which a tenant is late; how many of the oldest tenants to name.
 -- Returns JSON:
 --   now, record, counts   the record is JSON in its turn, and the counts are name, number, name, number
---   late, oldest          how many tenants are late; tenant, time, tenant, time
+--   late, oldest          of the tenants that go by the queue's age: how many are late; tenant, time, ...
+--   own_late, own_oldest  the same for those that have an `alert_age` of their own
+--   late_at               when the first of those is late: tenant, time, tenant, time
+--   slots                 '' or 'room free', as `records/capacity.lua` has it
 --   due_count, due        tasks that are due but still in the schedule; the tenants and times of the first
 --   tenant_count, shed, reports
 local keys = require('call.keys')
@@ -25,6 +28,10 @@ return function(ctx, args)
     now = ctx.now, record = describing.as_json(q), counts = call('HGETALL', key('counts')),
     late = call('ZCOUNT', key('oldest'), '-inf', int(ctx.now - args[2])),
     oldest = call('ZRANGE', key('oldest'), 0, last, 'WITHSCORES'),
+    own_late = call('ZCOUNT', key('late-at'), '-inf', int(ctx.now)),
+    own_oldest = call('ZRANGE', key('own-oldest'), 0, last, 'WITHSCORES'),
+    late_at = call('ZRANGE', key('late-at'), 0, last, 'WITHSCORES'),
+    slots = call('HGET', key('slots'), '*') or '',
     due_count = call('ZCOUNT', key('scheduled'), '-inf', int(ctx.now)), due = due,
     tenant_count = math.max(0, call('HLEN', q.key) - 1 - call('ZCARD', key('debtors'))),
     shed = call('ZREVRANGE', key('shed'), 0, last), reports = call('LLEN', key('reports')),

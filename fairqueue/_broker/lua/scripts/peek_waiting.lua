@@ -23,16 +23,13 @@ local function add(ctx, reply, task)
 end
 
 local function add_lanes(ctx, reply, t)
-  local names = {}
-  for name in pairs(t.lanes) do
-    names[#names + 1] = name
-  end
-  table.sort(names) -- What can start comes before what waits behind it.
-  for _, name in ipairs(names) do
-    lanes.reread_head(ctx, tenants.touch(t), name)
-    for _, task in ipairs(ctx.budget > 0 and t.lanes[name] and lanes.first_tasks(ctx, t, name, 32) or {}) do
-      add(ctx, reply, task)
-    end
+  -- Half of the budget is kept for their payloads.
+  local reserve = ctx.budget / 2
+  ctx.budget = ctx.budget - reserve
+  local found = lanes.first_tasks(ctx, t, 32, {})
+  ctx.budget = math.max(0, ctx.budget) + (found[1] and reserve or ctx.budget > 0 and reserve or 0)
+  for _, task in ipairs(found) do
+    add(ctx, reply, task)
   end
 end
 

@@ -4,6 +4,7 @@
 local keys = require('call.keys')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
+local members = require('fairness.members')
 local settings = require('fairness.settings')
 local route = require('flow.route')
 local commit = require('life.commit')
@@ -14,6 +15,7 @@ return function(ctx, args)
     if redis.call('HEXISTS', keys.queue(ctx, page[2][i]), tenant) == 1 then
       local t = tenants.load(ctx, queues.load(ctx, page[2][i]), tenant)
       settings.recheck(ctx, t)
+      members.review(ctx, t, 8)
       route.review(ctx, t, 8)
     end
   end

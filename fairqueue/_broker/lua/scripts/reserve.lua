@@ -3,6 +3,7 @@
 -- `enqueue`; the queue of its first task; then demands.
 -- Returns 'ok', 'gone' if the group has expired, or a refusal.
 local keys = require('call.keys')
+local member_records = require('records.member')
 local tenants = require('records.tenant')
 local admission = require('limits.admission')
 local commit = require('life.commit')
@@ -30,9 +31,10 @@ return function(ctx, args)
     redis.call('RPUSH', keys.group(ctx, id, 'demands'), groups.pack_demand(demand))
     tenants.adjust(demand.t, 'staged', demand.tasks)
     tenants.adjust(demand.t, 'bytes', demand.bytes)
+    member_records.adjust(ctx, demand.t, demand.member, 'tasks', demand.tasks)
     demand.t.q.produced_at, demand.t.q.producer_policy = ctx.now, ctx.rules.policy
   end
-  group = group or groups.create(ctx, id, { phase = 'reserving', queue = args[4] })
+  group = group or groups.create(ctx, id, { phase = 'reserving', queue = args[4], charged_at = ctx.now })
   group.state.steps, group.state.has_demands = steps + 1, true
   groups.keep_open(ctx, group)
   commit.save_all(ctx)

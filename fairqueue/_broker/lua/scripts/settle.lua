@@ -1,19 +1,33 @@
 -- Replaces a running task's estimates with the true amounts. Each is replaced once, so a repeat does nothing.
 -- Arguments: the worker; the lease's number; the cost or ''; JSON of the tokens by resource.
 -- Returns 1, or 0 if the lease is gone.
+local member_records = require('records.member')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local usage = require('records.usage')
 local workers = require('records.worker')
 local allowance = require('limits.allowance')
+local charges = require('limits.charges')
 local clock = require('fairness.clock')
+local member_choice = require('fairness.member_choice')
 local uses = require('flow.uses')
 local commit = require('life.commit')
 
 local function settle_cost(ctx, task, cost)
   local t, paid = tenants.owner_of(ctx, task), task.flow and task.flow.paid or task.cost
-  allowance.spend(allowance.open(ctx, t.id, tenants.settings(ctx, t)), cost - paid)
+  local settings, at = tenants.settings(ctx, t), charges.time_of(task)
+  allowance.spend(allowance.open(ctx, t.id, settings, true), cost - paid)
+  if not charges.has(task, 'is_free') then
+    charges.change_quota(ctx, t.id, settings, cost - paid, at)
+    usage.add(ctx, t.id, 'extra_cost', cost - paid, at)
+    charges.note(ctx, t, task, cost - paid, at, true)
+  end
   if t.q.rules.by_cost then
-    clock.bill(t, (math.max(cost, 0.001) - math.max(task.cost, 0.001)) * 1000000)
+    local more_us = (math.max(cost, 0.001) - math.max(task.cost, 0.001)) * 1000000
+    clock.bill(t, more_us)
+    if member_records.has_team(t) then
+      member_choice.bill(ctx, t, task.member, more_us)
+    end
   end
   if task.flow then
     task.flow.paid = nil

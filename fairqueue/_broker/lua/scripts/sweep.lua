@@ -9,12 +9,13 @@
 -- Returns {milliseconds until the next sweep is needed (-1: no sooner than usual),
 --          how many workers there are,
 --          some queues that have reports,
---          {queue, age, tenant} of the oldest task of each queue that it swept,
+--          the latest task of each queue that it swept, as `upkeep/sweeping.lua` gives it,
 --          the numbers of all its leases, if there are more than it knows of}.
 local keys = require('call.keys')
 local util = require('call.util')
 local queues = require('records.queue')
 local senders = require('records.sender')
+local usage = require('records.usage')
 local workers = require('records.worker')
 local serving = require('flow.serving')
 local commit = require('life.commit')
@@ -67,6 +68,7 @@ local function do_shared_work(ctx, alive, insists)
   local has_more = copies.sweep(ctx, alive)
   has_more = senders.forget_old(ctx) or has_more
   has_more = dropping.forget_old_revokes(ctx, 200) or has_more
+  has_more = usage.forget_old(ctx) or has_more
   has_more = subscriptions.forget_unused(ctx) or has_more
   has_more = sweeping.tidy_abandoned(ctx) or has_more
   has_more = sweeping.forget_unused(ctx) or has_more
@@ -124,8 +126,8 @@ return function(ctx, args)
   local oldest = {}
   for _, name in ipairs(sweeping.due_among(ctx, own)) do
     if ctx.budget > 0 then
-      local is_unfinished, tenant, since = sweeping.sweep(ctx, queues.load(ctx, name), has_reaped)
-      oldest[#oldest + 1] = { name, tenant and math.max(0, ctx.now - since) or 0, tenant or '' }
+      local is_unfinished, latest = sweeping.sweep(ctx, queues.load(ctx, name), has_reaped)
+      oldest[#oldest + 1] = latest
       has_more = has_more or is_unfinished
     end
   end

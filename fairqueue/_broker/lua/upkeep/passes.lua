@@ -4,6 +4,7 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local shedding = require('limits.shedding')
+local members = require('fairness.members')
 local settings = require('fairness.settings')
 
 local call = redis.call
@@ -19,6 +20,9 @@ end
 local function recheck(ctx, q, id)
   local t = tenants.load(ctx, q, id)
   settings.recheck(ctx, t)
+  if t.lanes[tenants.HELD_MEMBERS] then
+    members.review(ctx, t, 4)
+  end
   if util.is_from_the_future(ctx, t.extra.shed_at or t.extra.above) then
     shedding.reset(t)
   end

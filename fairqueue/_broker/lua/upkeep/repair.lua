@@ -5,9 +5,12 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local index = require('fairness.index')
+local members = require('fairness.members')
 local route = require('flow.route')
 
 local call = redis.call
+
+local SETS_OF_HEADS = { 'oldest', 'own-oldest', 'late-at', 'expiry' }
 
 local repair = {}
 
@@ -30,6 +33,17 @@ function repair.shared(ctx)
   end
 end
 
+-- The tenant's score in one of its queue's sets of heads, by its record, or 0.
+local function score_in(t, part)
+  local alert, oldest = t.extra.listed_alert, t.listed_oldest
+  if part == 'expiry' then
+    return t.listed_expiry
+  elseif part == 'late-at' then
+    return alert and alert > 0 and oldest > 0 and oldest + alert or 0
+  end
+  return (part == 'own-oldest') == (alert ~= nil) and oldest or 0
+end
+
 -- Puts the tenant in every set that its record says it is in. Returns true if any lacked it.
 local function relist(t)
   local key, added = t.q.key, 0
@@ -43,8 +57,12 @@ local function relist(t)
     list(keys.ready(key, line), account.rank, tenants.UNLISTED)
   end
   list(keys.of_queue(key, 'at-share'), t.listed_share, 0)
-  list(keys.of_queue(key, 'oldest'), t.listed_oldest, 0)
-  list(keys.of_queue(key, 'expiry'), t.listed_expiry, 0)
+  for name, claim in pairs(t.extra.claims or {}) do
+    list(keys.claim(key, name), claim.rank)
+  end
+  for _, part in ipairs(SETS_OF_HEADS) do
+    list(keys.of_queue(key, part), score_in(t, part), 0)
+  end
   list(keys.of_queue(key, 'timers'), t.listed_timer, 0)
   list(keys.of_queue(key, 'debtors'), t.listed_debt, 0)
   return added > 0
@@ -78,6 +96,7 @@ local function repair_tenant(ctx, t, exists, has_reaped)
     write_off(t, 'bytes')
   end
   route.review(ctx, t, 1)
+  members.review(ctx, t, 1)
   if not t.is_placed then
     index.place(ctx, t)
   end
@@ -85,10 +104,10 @@ local function repair_tenant(ctx, t, exists, has_reaped)
 end
 
 -- Drops the head of an index if its tenant's record does not put it there. Returns true if so.
-local function prune(ctx, q, part, field)
+local function prune(ctx, q, part)
   local key = keys.of_queue(q.key, part)
   local id, score = util.first(key)
-  if id and tenants.peek(ctx, q, id)[field] ~= score then
+  if id and score_in(tenants.peek(ctx, q, id), part) ~= score then
     call('ZREM', key, id)
     relist(q.tenants[id])
     return true
@@ -98,8 +117,10 @@ end
 -- The tenants that the call has changed must have been placed. Returns true if it found damage, of
 -- which there may be more.
 function repair.queue(ctx, q, has_reaped)
-  local is_damaged = prune(ctx, q, 'oldest', 'listed_oldest')
-  is_damaged = prune(ctx, q, 'expiry', 'listed_expiry') or is_damaged
+  local is_damaged = false
+  for _, part in ipairs(SETS_OF_HEADS) do
+    is_damaged = prune(ctx, q, part) or is_damaged
+  end
   q.next_due = util.first_score(keys.of_queue(q.key, 'scheduled'))
   local exists = {
     schedule = q.next_due > 0,

@@ -5,6 +5,7 @@
 local keys = require('call.keys')
 local util = require('call.util')
 local queues = require('records.queue')
+local tenants = require('records.tenant')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
 local passes = require('upkeep.passes')
@@ -57,7 +58,22 @@ local function plan_next(ctx, q, has_more, next_in)
   end
 end
 
--- Returns true if it has more to do now; and the tenant with the oldest task, and since when that waits.
+-- {queue, age, tenant, the tenant's own `alert_age` or 0}: of a tenant that is past its own age if there is
+-- one, and else of the oldest that goes by the queue's.
+local function latest_of(ctx, q)
+  local id, late_at = util.first(keys.of_queue(q.key, 'late-at'))
+  local alert = id and late_at <= ctx.now and tenants.peek(ctx, q, id).extra.listed_alert
+  local since = alert and late_at - alert
+  if not alert then
+    id, since = util.first(keys.of_queue(q.key, 'oldest'))
+  end
+  if not id or q.is_paused then
+    return { q.name, 0, '', 0 }
+  end
+  return { q.name, math.max(0, ctx.now - since), id, alert or 0 }
+end
+
+-- Returns true if it has more to do now, and what `latest_of` gives.
 function sweeping.sweep(ctx, q, has_reaped)
   timers.catch_up(ctx, q)
   if q.extra.pass and not q.extra.is_rebasing then
@@ -70,12 +86,11 @@ function sweeping.sweep(ctx, q, has_reaped)
   has_more = index.forget_debtors(ctx, q, 20) or has_more
   local timer = timers.next_at(ctx, q)
   has_more = has_more or q.extra.pass ~= nil or timer > 0 and timer <= ctx.now
-  local tenant, since = util.first(keys.of_queue(q.key, 'oldest'))
   -- A wake-up is lost if the worker that took it died or froze.
   q.wakes = not q.is_paused and (q.wakes or q.queued > q.held)
   plan_next(ctx, q, has_more, EVERY_MS)
   ctx.budget = ctx.budget - 4
-  return has_more, not q.is_paused and tenant, since
+  return has_more, latest_of(ctx, q)
 end
 
 -- A busy queue whose workers have gone gets only what needs no policy, so that it can become idle.

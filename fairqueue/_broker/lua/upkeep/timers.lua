@@ -62,7 +62,10 @@ end
 -- For when every slot is busy, and no fetch meets the heads. Returns true if there may be more.
 function timers.expire_heads(ctx, q)
   local found = expire_by(ctx, q, 'expiry', ctx.now - 1)
-  return q.rules.max_wait and expire_by(ctx, q, 'oldest', ctx.now - q.rules.max_wait - 1) or found
+  for _, part in ipairs(q.rules.max_wait and { 'oldest', 'own-oldest' } or {}) do
+    found = expire_by(ctx, q, part, ctx.now - q.rules.max_wait - 1) or found
+  end
+  return found
 end
 
 return timers

@@ -1,0 +1,16 @@
+-- A worker's regular call for its queues that keep slots. It lists its slots, and takes out silent workers.
+-- Arguments: the worker; how long it is listed for; its slots and those queues, as `fetch` takes them.
+-- A worker that leaves a queue gives 0 slots.
+local capacity = require('records.capacity')
+local keeping = require('fairness.keeping')
+local commit = require('life.commit')
+
+return function(ctx, args)
+  local lasts = tonumber(args[2])
+  for _, slots in ipairs(keeping.open(ctx, args[1], args[3], 0)) do
+    local q = slots.q
+    q.wakes = capacity.save(ctx, slots, lasts) and q.queued > q.held
+    capacity.forget_silent(ctx, q, lasts)
+  end
+  commit.save_all(ctx)
+end
