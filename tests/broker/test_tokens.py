@@ -124,3 +124,19 @@ def test_callers_spend_the_same_tokens(world):
     limits.leave(world.broker, copy, caller, "succeeded")
     world.send(**needing(1, "k"))
     assert world.start_when_possible().at == pytest.approx(2)
+
+
+@pytest.mark.parametrize("has_other_work", [False, True])
+@pytest.mark.parametrize("rate", [{"rate": "10/s"}, {"tokens": "100/s"}], ids=["starts", "tokens"])
+def test_a_queue_whose_workers_are_busy_does_not_stall_a_rate(world, rate, has_other_work):
+    world.configure(resources={"llm": rate})
+    world.fill(110, "quick", 0.1, **needing(10))
+    world.fill(20, "slow", 0.9, queue="r", **needing(10))
+    if has_other_work:
+        world.fill(20, "plain", 0.9, queue="r")
+    pools = [Pool(world, 4), Pool(world, 1, "r")]
+    play(world, pools, 10)
+    served = Counter(task.tenant for pool in pools for task in pool.starts)
+    assert served["quick"] >= (55 if has_other_work else 80)
+    assert served["slow"] >= (2 if has_other_work else 9)
+    assert served["quick"] + served["slow"] <= 102

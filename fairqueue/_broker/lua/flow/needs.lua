@@ -59,7 +59,8 @@ local function offer_ms(s)
 end
 
 local function offer(ctx, s, r, lasts)
-  offers.make(ctx, r, s.id, s.t.id, needs.tokens_from(r, s.state.tokens), lasts)
+  local is_firm = (s.state.misses or 0) >= KEEPS_AFTER
+  offers.make(ctx, r, s.id, s.t.id, needs.tokens_from(r, s.state.tokens), lasts, is_firm)
 end
 
 local function wait_at(ctx, s, r, held_until, is_backlogged)

@@ -50,7 +50,7 @@ local function let_in(ctx, r, stops_after_one)
     -- Work that waits for a key which has stopped takes its turn all the same, and is then held.
     if kind and not (kind == 'stop' and r.keyed_of and state.weight) then
       accounts.note_scarcity(ctx, r, kind)
-      return earlier(opens_at, kind ~= 'stop' and offers.next_lapse(r) or 0)
+      return earlier(opens_at, kind ~= 'stop' and offers.next_lapse(ctx, r) or 0)
     elseif ctx.budget <= 0 then
       return ctx.now
     elseif not kind and (state.callers_go_next or not state.weight) and callers.are_ready(ctx, r) then
@@ -64,7 +64,7 @@ local function let_in(ctx, r, stops_after_one)
     end
     ctx.budget = ctx.budget - 2
   end
-  return offers.next_lapse(r)
+  return offers.next_lapse(ctx, r)
 end
 
 -- Returns true if it is done.

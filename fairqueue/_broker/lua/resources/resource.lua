@@ -7,7 +7,7 @@
 --   reopens, ramp, ramp_calls, tally, worst          see `resources/breaker.lua`
 --   offers                                           see `resources/offers.lua`
 --   clock, usual, full_at, scarce, tokens_scarce_at, has_accounts   see `resources/accounts.lua`
---   weight, wakes_at, wakes_all, queue               see `resources/waiters.lua`
+--   weight, wakes_at, wakes_all, queue, has_queues   see `resources/waiters.lua`
 --   has_callers, callers_go_next, arrivals           see `resources/callers.lua`
 --   limit, version                 an adaptive limit, and how often it has been written
 --   resets, cleared                how often its resource had been reset, and it has been cleared

@@ -87,6 +87,7 @@ local function write(ctx, r, is_busy)
       call('UNLINK', unpack(gone))
     end
     state.has_accounts, state.full_at, state.clock, state.is_expiring = nil, nil, nil, nil
+    state.queue, state.has_queues = nil, nil
     if r.keyed_of then
       return
     end

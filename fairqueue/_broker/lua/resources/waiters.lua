@@ -6,6 +6,7 @@
 --   wakes_at    no later than the first sleeper's time, while there are any
 --   wakes_all   the sleepers' times are void
 --   queue       that of the last strand to come
+--   has_queues  strands of several queues have waited since the copy was idle
 local keys = require('call.keys')
 local util = require('call.util')
 local accounts = require('resources.accounts')
@@ -34,6 +35,7 @@ function waiters.add(ctx, r, t, strand_id, place, is_backlogged)
   call('ZADD', key_of(ctx, r, 'waiters', t.id), int(place), strand_id)
   local is_new = call('ZADD', key_of(ctx, r, 'waiters'), string.format('%.14g', account.used), t.id) == 1
   state.weight = is_new and (state.weight or 0) + t.weight or state.weight or t.weight
+  state.has_queues = state.has_queues or state.queue and state.queue ~= t.q.name or nil
   account.is_waiting, state.queue = true, t.q.name
 end
 
