@@ -279,6 +279,17 @@ def test_an_outage_opens_the_breaker_for_all_and_probes_rotate(world, key):
     assert world.queue()["queued"] == 0
 
 
+def test_a_probe_that_outlasts_the_cooldown_closes_its_tenants_breaker(world):
+    world.configure(resources={"llm": {"limit": 4, "breaker": {"cooldown": 2, "min_calls": 2}}})
+    world.send("good", **on(llm=None))
+    world.drain()
+    world.fill(2, **on(llm=None))
+    world.finish(*world.start(2), outcome="failed")
+    world.fill(20, "a", 3, **on(llm=None))
+    play(world, pool := Pool(world, 4), 6)
+    assert [task.at for task in pool.starts] == pytest.approx([2, 4, 5, 5, 5], abs=0.02)
+
+
 def test_an_error_that_the_breaker_does_not_list_is_not_counted(world):
     world.configure(resources={name: {"breaker": {"min_calls": 2}} for name in ("api", "db")})
     world.fill(2, **on(api=None, db=None))

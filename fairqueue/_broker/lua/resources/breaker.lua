@@ -94,11 +94,11 @@ local function note_success(r)
   end
 end
 
--- A tenant whose own breaker is open gets one call for each cooldown.
+-- A tenant whose own breaker is open gets one call for each cooldown. `probed_at` is when the first began.
 function breaker.note_start(ctx, r, tenant)
   local account = (r.state.has_accounts or r.accounts) and accounts.open(ctx, r, tenant)
   if account and account.reopens then
-    account.reopens, account.probed_at = ctx.now + r.rules.breaker.cooldown, ctx.now
+    account.reopens, account.probed_at = ctx.now + r.rules.breaker.cooldown, account.probed_at or ctx.now
   end
 end
 
