@@ -140,3 +140,19 @@ def test_a_queue_whose_workers_are_busy_does_not_stall_a_rate(world, rate, has_o
     assert served["quick"] >= (55 if has_other_work else 80)
     assert served["slow"] >= (2 if has_other_work else 9)
     assert served["quick"] + served["slow"] <= 102
+
+
+def test_an_estimate_that_cannot_be_refused_spends_one_period_at_most(world):
+    world.configure(resources={"llm": {"tokens": "100/s"}})
+    world.send(started=True, **needing(1e9))
+    world.drain()
+    world.send("b", **needing(1))
+    assert world.start_when_possible().at == pytest.approx(1)
+
+
+def test_a_reset_cuts_a_debt_to_one_period(world):
+    world.configure(resources={"llm": {"tokens": "100/s"}})
+    world.fill(2, **needing(1))
+    leasing.settle(world.broker, world.start()[0].lease, None, {"llm": 1e9})
+    resources.reset(world.broker, Copy("llm"))
+    assert world.start_when_possible().at == pytest.approx(1)

@@ -44,8 +44,9 @@ function needs.copies_in(ctx, name)
   return found
 end
 
+-- At most a period's worth. Work that cannot be refused may ask for any amount.
 function needs.tokens_from(r, tokens)
-  return tokens and tokens[r.keyed_of or r.name] or 0
+  return min(tokens and tokens[r.keyed_of or r.name] or 0, r.rules.tokens and r.rules.tokens[1] or math.huge)
 end
 
 local function place_as_ready(s, goes_first)

@@ -41,11 +41,13 @@ function resources.rules_of(ctx, name)
   return limits, stored[3] or nil
 end
 
--- Clears a pushback, a slowed rate and an open breaker, those of single tenants too.
+-- Clears a pushback, a slowed rate and an open breaker, those of single tenants too, and any debt of more
+-- than a period's tokens.
 function resources.clear(ctx, r)
   local state = r.state
   state.pushed_until, state.pushed_at, state.per_second, state.token_share = nil, nil, nil, nil
   state.reopens, state.ramp, state.ramp_calls, state.tally, state.worst = nil, nil, nil, nil, nil
+  state.balance = state.balance and r.rules.tokens and max(state.balance, -r.rules.tokens[1]) or nil
   state.held_until, state.cleared = nil, (state.cleared or 0) + 1
   state.wakes_at, state.wakes_all = state.wakes_at and ctx.now, state.wakes_at and true
 end
