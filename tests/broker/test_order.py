@@ -68,12 +68,14 @@ def test_work_behind_a_running_task_gets_late(world):
     assert (world.queue()["held"], world.sweep().oldest["q"]) == (0, (10, "a"))
 
 
-def test_a_countdown_joins_the_order_when_it_falls_due(world):
+@pytest.mark.parametrize("due_before", [1, 200])
+def test_a_countdown_joins_the_order_when_it_falls_due(world, due_before):
+    world.fill(due_before, "b", eta=4)
     world.send(id="2", eta=5, **KEY)
     world.send(id="1", **KEY)
     world.t = 6
     world.send(id="3", **KEY)
-    assert ids(world.drain()) == ["1", "2", "3"]
+    assert ids(task for task in world.drain() if task.tenant == "a") == ["1", "2", "3"]
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import redis
 
-from fairqueue._broker import admin
+from fairqueue._broker import admin, leasing
 from fairqueue._broker.publishing import Batch
 from tests.support.virtual import on
 
@@ -60,6 +60,15 @@ def test_a_merge_keeps_the_tasks_place_and_payloads_of_any_size(world):
     world.assert_clean()
 
 
+def test_a_merge_keeps_the_place_of_a_countdown_that_has_fallen_due(world):
+    call(world, "first", eta=5, flow={"order": "o"})
+    world.send(id="second", eta=6, flow={"order": "o"})
+    world.t = 7
+    call(world, "later", flow={"order": "o"})
+    assert [task.id for task in world.drain()] == ["first", "second"]
+    world.assert_clean()
+
+
 def test_a_merge_moves_the_task_to_its_new_resource_key(world):
     world.configure(resources={"host": {"limit": 1}})
     world.send(**on(host="busy"))
@@ -106,6 +115,17 @@ def test_only_an_increase_is_charged_and_may_be_refused(world):
     assert call(world, "g", cost=9) == "quota"
     assert call(world, "h", cost=8) == "a"
     assert runs(world.drain()) == [("a", "h")]
+
+
+def test_settling_gives_a_deferred_task_back_only_what_it_paid(world):
+    world.configure(tenants={"a": {"quota": "100/day", "on_limit": "defer"}})
+    world.send(cost=90)
+    world.drain()
+    call(world, "a", cost=90)
+    call(world, "b", cost=1)
+    leasing.settle(world.broker, world.start()[0].lease, 1, {})
+    world.send(cost=10)
+    assert world.start() == []
 
 
 def test_a_task_that_does_not_merge_waits_in_addition_and_runs_alone(world):

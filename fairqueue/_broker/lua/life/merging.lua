@@ -71,6 +71,8 @@ function merging.merge(ctx, target, task)
     take_over(ctx, target, task)
     if was_queued and due == target.due then
       route.enter(ctx, t, target)
+    elseif due == target.due then
+      waiting.schedule(ctx, t, target, due)
     else
       route.free_keys(ctx, locks.ids_of(target), target.ref, true)
       target.due = due

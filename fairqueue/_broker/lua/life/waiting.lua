@@ -65,13 +65,15 @@ end
 
 -- Puts a task at the back.
 function waiting.store(ctx, t, task)
-  local flow = task.flow
-  if flow and flow.order and task.due <= ctx.now then
-    waiting.move_due(ctx, t.q, ctx.budget / 2) -- What fell due before it came is ahead of it in the order.
+  local flow, q, is_due = task.flow, t.q, task.due <= ctx.now
+  if is_due and flow and (flow.order or '') ~= '' and t.scheduled > 0 then
+    -- What fell due before it came is ahead of it in the order. If some is left, it goes the same way.
+    waiting.move_due(ctx, q, ctx.budget / 2)
+    is_due = t.scheduled == 0 or q.next_due == 0 or q.next_due > ctx.now
   end
-  number_arrival(t.q, task)
+  number_arrival(q, task)
   local is_new = not task.ref
-  if task.due <= ctx.now then
+  if is_due then
     queue_at_back(ctx, t, task)
   else
     waiting.schedule(ctx, t, task, task.due)

@@ -10,7 +10,9 @@ local uses = require('flow.uses')
 local commit = require('life.commit')
 
 local function settle_cost(ctx, task, cost)
-  local t, paid = tenants.owner_of(ctx, task), task.flow and task.flow.paid or task.cost
+  -- A deferred task has paid at its start, and nothing for the calls that were merged into it.
+  local t = tenants.owner_of(ctx, task)
+  local paid = not task.is_deferred and task.flow and task.flow.paid or task.cost
   allowance.spend(allowance.open(ctx, t.id, tenants.settings(ctx, t)), cost - paid)
   if t.q.rules.by_cost then
     clock.bill(t, (math.max(cost, 0.001) - math.max(task.cost, 0.001)) * 1000000)
