@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import hashlib
 import inspect
+import json
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -57,19 +58,26 @@ def key_reader(signature: inspect.Signature, value: object) -> Reader:
 
 
 def digest_reader(signature: inspect.Signature) -> Reader:
-    """Gives equal text for calls with equal arguments, however they were passed."""
+    """Gives equal text for calls with equal arguments, however they were passed.
+
+    A retry's have been through JSON, which makes lists of tuples and text of a dict's keys.
+    """
 
     def read(*args: object, **kwargs: object) -> str:
         bound = signature.bind(*args, **kwargs)
         given = {
             name: value
             for name, value in bound.arguments.items()
-            if value != signature.parameters[name].default
+            if _listed(value) != _listed(signature.parameters[name].default)
         }
-        text = kombu_json.dumps(given, sort_keys=True, default=_as_json)
+        text = json.dumps(json.loads(kombu_json.dumps(given, default=_as_json)), sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:32]
 
     return read
+
+
+def _listed(value: object) -> object:
+    return list(value) if isinstance(value, tuple) else value
 
 
 def _as_json(value: Any) -> object:

@@ -134,6 +134,20 @@ def test_equal_arguments_merge_however_they_are_passed(broker, task):
         job.delay(value=object())
 
 
+@pytest.mark.parametrize("value", [(), {2: 0, 10: 0}, {1: 0, "a": 0}])
+def test_a_retry_has_the_unique_key_of_its_first_try(fq, broker, value):
+    @fq.task(bind=True, shared=False, unique_by=True)
+    def job(self, value=()):
+        if not self.request.retries:
+            self.retry(countdown=30)
+
+    first = job.delay(value)
+    broker.run()
+    job.delay(value)
+    assert broker.run() == []
+    assert broker.drain()[0].id == first.id
+
+
 def test_parts_of_a_key_are_kept_apart_and_none_is_no_key(broker, task):
     job = task(unique_by=("key", "value"))
     keys = [("a", "b,c"), ("a,b", "c"), ("a", None), (None, "a"), (None, None), (None, None)]
