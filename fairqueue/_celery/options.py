@@ -58,7 +58,7 @@ def _parse_refund_on(value: object) -> str:
     for outcome in outcomes:
         if outcome not in get_args(Refundable):
             raise ValueError(f"{outcome!r} is not one of {', '.join(get_args(Refundable))}")
-    return " ".join(sorted(set(outcomes)))
+    return " ".join(sorted(set(map(str, outcomes))))
 
 
 def _parse_flag(value: object) -> bool:

@@ -12,7 +12,7 @@ from fairqueue import Policy
 from fairqueue._broker import leasing, records, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
-from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
+from fairqueue._broker.leasing import CALL_LEASES, Ending, Keeping, WorkerInfo
 from fairqueue._broker.local import local_server
 from fairqueue._broker.names import escape_once, resource_set
 from fairqueue._broker.publishing import Batch
@@ -244,6 +244,8 @@ class World:
             counts = records.take_snapshot(self.broker, name, 0, 1).counts
             assert not any(count for key, count in counts.items() if key.startswith("waiting:"))
             allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
+            allowed |= {f"q:{name}:slots", f"q:{name}:slot-times"}
+            assert not queue["claims"]
         # A worker's own record lasts until one lease after its last call.
         for worker in self.redis.zrange(self.key("lease-times"), 0, -1):
             allowed |= {"lease-times", own := f"leases:{worker.decode()}"}
@@ -267,6 +269,15 @@ class Pool:
     def ends_at(task):
         return task.at + float(task.stored.payload)
 
+    @property
+    def keeping(self):
+        queues = [q for q in self.queues.split() if q in self.world.policy._keeping_queues]
+        return Keeping(self.slots, queues) if queues else None
+
+    def beat(self):
+        if self.keeping:
+            leasing.keep_slots(self.world.broker, self.worker, self.keeping, 3)
+
     def pull(self):
         world = self.world
         ended = [task for task in self.running.values() if self.ends_at(task) <= world.t]
@@ -274,7 +285,8 @@ class Pool:
             del self.running[task.lease]
         free = self.slots - len(self.running)
         endings = [world.ending(task, *self.ends(task)) for task in ended]
-        started = world.start(free, self.queues, endings, worker=self.worker) if free else []
+        options = {"worker": self.worker, "keeping": self.keeping}
+        started = world.start(free, self.queues, endings, **options) if free else []
         self.running.update({task.lease: task for task in started})
         self.starts += started
         again_s = world.fetched.again_in_s if len(started) < free else None
@@ -316,12 +328,16 @@ def play(world, pools, until, events=(), after_each=lambda: None):
     due = [(at, n, action) for n, (at, action) in enumerate(events)]
     heapq.heapify(due)
     beat_at = world.t + 1
+    for pool in pools:
+        pool.beat()
     while True:
         while due and due[0][0] <= world.t:
             heapq.heappop(due)[2]()
         if world.t >= beat_at:
             beat_at += 1
             world.renew(*(task for pool in pools for task in pool.running.values()))
+            for pool in pools:
+                pool.beat()
         for pool in pools + pools[:-1]:
             pool.pull()
         after_each()

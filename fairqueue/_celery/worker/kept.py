@@ -17,7 +17,7 @@ _BEATS_LISTED = 3
 
 
 class KeptSlots:
-    """Any thread may call `current`. The rest belongs to the heartbeat's thread."""
+    """Any thread may call `current`. The rest belongs to the heartbeat's thread, until that ends."""
 
     def __init__(
         self, broker: Broker, subscription: Subscription, leases: HeldLeases, pool: PoolWatch
@@ -48,3 +48,7 @@ class KeptSlots:
         if keeping:
             leasing.keep_slots(self._broker, worker_id, keeping, lasts_s)
         self._told, self._told_at = keeping, now
+
+    def leave(self) -> None:
+        if self._told:
+            leasing.keep_slots(self._broker, self._leases.worker_id, self._told._replace(slots=0), 0)

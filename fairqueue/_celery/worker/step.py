@@ -66,7 +66,7 @@ class _Worker:
         leases = HeldLeases(broker, alarm, self._reports.note)
         self._alarm, self._subscription, self._leases = alarm, subscription, leases
         self._pool = PoolWatch(consumer, leases, oversight, alarm)
-        kept = KeptSlots(broker, subscription, leases, self._pool)
+        kept = self._kept = KeptSlots(broker, subscription, leases, self._pool)
         self._puller = Puller(
             consumer,
             subscription=subscription,
@@ -142,6 +142,7 @@ class _Worker:
         if self._heartbeat.info:
             with contextlib.suppress(RedisError, OSError):
                 leasing.sign_off(self._broker, self._heartbeat.info)
+                self._kept.leave()
 
     def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.

@@ -47,8 +47,9 @@ function needs.copies_in(ctx, name)
   return found
 end
 
+-- At most a period's worth. Work that cannot be refused may ask for any amount.
 function needs.tokens_from(r, tokens)
-  return tokens and tokens[r.keyed_of or r.name] or 0
+  return min(tokens and tokens[r.keyed_of or r.name] or 0, r.rules.tokens and r.rules.tokens[1] or math.huge)
 end
 
 local function place_as_ready(s, goes_first)
@@ -62,7 +63,8 @@ local function offer_ms(s)
 end
 
 local function offer(ctx, s, r, lasts)
-  offers.make(ctx, r, s.id, s.t.id, needs.tokens_from(r, s.state.tokens), lasts)
+  local is_firm = (s.state.misses or 0) >= KEEPS_AFTER
+  offers.make(ctx, r, s.id, s.t.id, needs.tokens_from(r, s.state.tokens), lasts, is_firm)
 end
 
 local function wait_at(ctx, s, r, held_until, is_backlogged)

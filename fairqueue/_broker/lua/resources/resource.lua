@@ -7,7 +7,7 @@
 --   reopens, ramp, ramp_calls, tally, worst          see `resources/breaker.lua`
 --   offers                                           see `resources/offers.lua`
 --   clock, usual, full_at, scarce, tokens_scarce_at, has_accounts   see `resources/accounts.lua`
---   weight, wakes_at, wakes_all, queue               see `resources/waiters.lua`
+--   weight, wakes_at, wakes_all, queue, has_queues   see `resources/waiters.lua`
 --   has_callers, callers_go_next, arrivals           see `resources/callers.lua`
 --   limit, version                 an adaptive limit, and how often it has been written
 --   resets, cleared                how often its resource had been reset, and it has been cleared
@@ -41,11 +41,13 @@ function resources.rules_of(ctx, name)
   return limits, stored[3] or nil
 end
 
--- Clears a pushback, a slowed rate and an open breaker, those of single tenants too.
+-- Clears a pushback, a slowed rate and an open breaker, those of single tenants too, and any debt of more
+-- than a period's tokens.
 function resources.clear(ctx, r)
   local state = r.state
   state.pushed_until, state.pushed_at, state.per_second, state.token_share = nil, nil, nil, nil
   state.reopens, state.ramp, state.ramp_calls, state.tally, state.worst = nil, nil, nil, nil, nil
+  state.balance = state.balance and r.rules.tokens and max(state.balance, -r.rules.tokens[1]) or nil
   state.held_until, state.cleared = nil, (state.cleared or 0) + 1
   state.wakes_at, state.wakes_all = state.wakes_at and ctx.now, state.wakes_at and true
 end

@@ -10,7 +10,9 @@ return function(ctx, args)
   for _, slots in ipairs(keeping.open(ctx, args[1], args[3], 0)) do
     local q = slots.q
     q.wakes = capacity.save(ctx, slots, lasts) and q.queued > q.held
-    capacity.forget_silent(ctx, q, lasts)
+    if slots.own_room > 0 then
+      capacity.forget_silent(ctx, q, lasts)
+    end
   end
   commit.save_all(ctx)
 end
