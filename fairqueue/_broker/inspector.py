@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import itertools
 import json
+import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import get_args
 
-from fairqueue._broker import records, resource_figures, stats, waits
+from fairqueue._broker import lateness, records, resource_figures, stats, waits
 from fairqueue._broker.admin import Override
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.figures import BUCKETS_MS
+from fairqueue._broker.kept_figures import Kept, KeptFigures
 from fairqueue._broker.names import escape_once, unescape
 from fairqueue._broker.policies import last_plans
 from fairqueue._broker.rules import ms
@@ -72,6 +74,10 @@ def _totals(counts: Counter[str]) -> stats.Totals:
     )
 
 
+def _place_in_list(tenant: stats.TenantStats) -> tuple[bool, float, int]:
+    return not tenant.late, -tenant.oldest_age, -tenant.queued
+
+
 class _QueueReading:
     def __init__(self, broker: Broker, name: str, most: int, is_in_layout_1: bool) -> None:
         self._broker, self._name, self._most = broker, name, most
@@ -81,6 +87,9 @@ class _QueueReading:
         self.has_own_work = bool(snapshot.record["queued"] + snapshot.record["scheduled"])
         self._old_tenants: list[str] = []
         self._records: dict[str, records.Record] = {}
+        self._own_ages: dict[str, stats.OwnAlertAge] = {}
+        # The tenants that have been read, and that have work or lately had some.
+        self._read: dict[str, stats.TenantStats] = {}
         if is_in_layout_1:
             self._old_tenants = old_figures.add_to_queue(
                 broker, name, snapshot, ms(self._alert_age), most
@@ -96,7 +105,7 @@ class _QueueReading:
         return [self._broker.keys.queue(self._name, figure, str(minute)) for minute in minutes]
 
     def _notable(self) -> list[str]:
-        """Tenants to list: the longest waiting, shed, busiest, most refused and paused first."""
+        """Tenants to list: the latest, oldest, shed, busiest, most refused and paused first."""
         keys, most = self._broker.keys, self._most
         leaders = self._recent_keys("busy") + self._recent_keys("refused")
         _, paused, (_, page), *tops = self._broker.read(
@@ -105,10 +114,12 @@ class _QueueReading:
             *(("ZREVRANGE", key, 0, min(most, _PAGE), "WITHSCORES") for key in leaders),
         )
         since = {name: min(times) for name, times in self._due.items()}
-        since.update(
-            (name, min(at, since.get(name, at))) for name, at in self._snapshot.oldest.items()
-        )
+        for name, at in (self._snapshot.oldest | self._snapshot.own_oldest).items():
+            since[name] = min(at, since.get(name, at))
+        # Until its record is read, a tenant with an age of its own cannot be placed among the rest.
+        self._read_tenants([*self._due, *self._snapshot.late_at])
         groups = (
+            [head.tenant for head in self._lateness().worst_first()],
             sorted(since, key=since.__getitem__),
             self._snapshot.shed,
             _highest(tops[: stats.RECENT_MINUTES]),
@@ -119,7 +130,12 @@ class _QueueReading:
         interleaved = itertools.chain(*itertools.zip_longest(*groups), others, self._old_tenants)
         return list(dict.fromkeys(name for name in interleaved if name))
 
-    def _read_tenants(self, names: list[str]) -> Iterator[tuple[str, stats.TenantStats]]:
+    def _read_tenants(self, names: Iterable[str]) -> None:
+        unread = [name for name in dict.fromkeys(names) if name not in self._records]
+        for start in range(0, len(unread), _TENANTS_A_CALL):
+            self._read_page(unread[start : start + _TENANTS_A_CALL])
+
+    def _read_page(self, names: list[str]) -> None:
         keys, ids = self._broker.keys, [escape_once(name) for name in names]
         states = records.read_tenants(self._broker, self._name, names)
         if self._is_in_layout_1:
@@ -130,38 +146,46 @@ class _QueueReading:
         )
         for name, state, override, *row in zip(names, states, overrides, *scores, strict=True):
             recent, self._records[name] = _by_figure(row), state
-            if any(recent) or state["queued"] or state["scheduled"] or state["running"]:
-                yield name, self._tenant(name, state, Override.parse(override), recent)
+            has_work = state["queued"] or state["scheduled"] or state["running"]
+            settings = self._settings(name, Override.parse(override).layer)
+            self._own_ages[name] = lateness.own_alert_age(state) if has_work else settings.alert_age
+            if any(recent) or has_work:
+                self._read[name] = self._tenant(name, state, settings, recent)
 
     @cached_property
     def _last_plans(self) -> dict[str, TenantPolicy]:
         return last_plans(self._broker)
 
-    def _weight(self, tenant: str, override: TenantPolicy) -> float:
+    def _settings(self, tenant: str, override: TenantPolicy) -> TenantPolicy:
         is_plan_missing = override.plan is not None and override.plan not in self._policy.plans
         known = self._last_plans if is_plan_missing else None
-        return self._policy._tenant(tenant, override, known).weight or 1
+        return self._policy._tenant(tenant, override, known)
 
     def _tenant(
-        self, name: str, state: records.Record, override: Override, recent: list[int]
+        self, name: str, state: records.Record, settings: TenantPolicy, recent: list[int]
     ) -> stats.TenantStats:
         due = self._due.get(name, [])
         moved = min(len(due), state["scheduled"])
         is_paused = bool(state["is_paused"] or self.state["is_paused"])
         is_held = is_paused or state["held_until"] > self._now_ms
         oldest = min(waits.due_times(state, self._now_ms) + due, default=self._now_ms)
+        age = 0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000
         return stats.TenantStats(
             queued=state["queued"] + moved,
             held=state["queued"] + moved if is_held else waits.held_tasks(state, self._now_ms),
             scheduled=state["scheduled"] - moved,
             running=state["running"],
-            oldest_age=0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000,
-            weight=self._weight(name, override.layer),
+            oldest_age=age,
+            alert_age=self._own_ages[name],
+            late=age >= lateness.late_from(self._own_ages[name], self._alert_age),
+            weight=settings.weight or 1,
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["is_capped"]),
             resources=sorted({copy.resource for copy in waits.needed_copies(state)}),
             waits=waits.of_tenant(state, state["scheduled"] - moved, self._now_ms),
+            member_count=state["member_count"],
+            members=waits.members(state, self._now_ms, is_held=is_held),
             shed_level=state["shed"] if state["queued"] or state["running"] else 0,
             recent_served=recent[0],
             recent_seconds=recent[1] / 1000,
@@ -174,17 +198,43 @@ class _QueueReading:
         for names, room in ((self._notable(), self._most), (named, len(named))):
             full = len(found) + room
             for start in range(0, len(names), _TENANTS_A_CALL):
-                some = names[start : start + _TENANTS_A_CALL]
-                page = self._read_tenants(some) if len(found) < full else ()
-                found.update(itertools.islice(page, full - len(found)))
-        return dict(sorted(found.items(), key=lambda row: (-row[1].oldest_age, -row[1].queued)))
+                if len(found) < full:
+                    self._read_tenants(some := names[start : start + _TENANTS_A_CALL])
+                    page = ((name, self._read[name]) for name in some if name in self._read)
+                    found.update(itertools.islice(page, full - len(found)))
+        return dict(sorted(found.items(), key=lambda row: _place_in_list(row[1])))
 
-    def _holds_itself_up(self, tenant: str) -> bool:
+    def _woken(self) -> dict[str, int]:
+        return {
+            name: waits.woken_tasks(self._records[name], self._now_ms)
+            for name, tenant in self._read.items()
+            if not tenant.held_by
+        }
+
+    def _lateness(self) -> lateness.Lateness:
+        """As far as the tenants that have been read can tell."""
+        unmoved, woken = {}, self._woken()
+        for name, tenant in self._read.items():
+            if name in self._due or woken.get(name):
+                listed_ms = self._records[name]["listed_oldest"] or self._now_ms
+                unmoved[name] = lateness.Unmoved(
+                    tenant.oldest_age, (self._now_ms - listed_ms) / 1000
+                )
+        return lateness.Lateness(self._snapshot, self._alert_age, self._own_ages, unmoved)
+
+    def _alert_age_with_no_worker(self) -> float:
+        """No tenant's own age puts off that page."""
+        if self._snapshot.due_count > len(self._snapshot.due):
+            # The due tasks that were not read may be anyone's.
+            return min(self._alert_age, lateness.shortest_alert_age(self._policy))
+        return self._alert_age
+
+    def _holds_itself_up(self, head: lateness.Head) -> bool:
         """At its own max_running, or behind its own keys, it starts nothing in a healthy queue."""
-        if not (record := self._records.get(tenant)):
+        if not (record := self._records.get(head.tenant)):
             return False
-        late_from_ms = self._now_ms - ms(self._alert_age)
-        is_unmoved = any(due_ms <= late_from_ms for due_ms in self._due.get(tenant, ()))
+        late_from_ms = self._now_ms - ms(head.alert_age)
+        is_unmoved = any(due_ms <= late_from_ms for due_ms in self._due.get(head.tenant, ()))
         is_behind_keys = not is_unmoved and waits.is_late_by_its_own_keys(record, late_from_ms)
         return bool(record["is_capped"]) or is_behind_keys
 
@@ -195,62 +245,70 @@ class _QueueReading:
         return found | {cause: min(found[cause], scheduled) for cause in ("debounce", "pushback")}
 
     def _why_late(
-        self, late: int, stalled_for: float, has_worker: bool, oldest: str | None
-    ) -> stats.LateCause:
+        self, worst: lateness.Head | None, late: int, stalled_for: float, has_worker: bool
+    ) -> stats.LateCause | None:
+        if not (worst and worst.is_late):
+            return None
         if not has_worker:
             return "no_worker"
-        is_its_own_doing = late <= 1 and oldest is not None and self._holds_itself_up(oldest)
+        is_its_own_doing = late <= 1 and self._holds_itself_up(worst)
         if stalled_for >= self._alert_age and not is_its_own_doing:
             return "stalled"
-        return "many_tenants" if late > 1 else "one_tenant"
+        if late > 1:
+            return "many_tenants"
+        return "own_alert_age" if worst.has_own_alert_age else "one_tenant"
 
-    def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
-        state, tenants = self.state, self._tenants(named)
-        ages = {
-            name: max(0, self._now_ms - at) / 1000 for name, at in self._snapshot.oldest.items()
-        }
-        woken = {
-            name: waits.woken_tasks(self._records[name], self._now_ms)
-            for name, tenant in tenants.items()
-            if not tenant.held_by
-        }
-        # The queue's indexes lack work whose time has come, until a worker has moved it.
-        unmoved = {name: t for name, t in tenants.items() if name in self._due or woken.get(name)}
-        late = self._snapshot.late + sum(
-            tenant.oldest_age >= self._alert_age > ages.get(name, 0)
-            for name, tenant in unmoved.items()
+    def _held(self) -> int:
+        due = sum(
+            min(tenant.held, len(self._due.get(name, ())))
+            for name, tenant in self._read.items()
+            if tenant.held_by
         )
-        ages.update((name, tenant.oldest_age) for name, tenant in unmoved.items())
-        oldest = None if state["is_paused"] else max(ages, key=ages.__getitem__, default=None)
-        held = state["held"] + sum(
-            min(t.held, len(self._due[name])) for name, t in unmoved.items() if t.held_by
-        )
-        held = max(0, held - sum(woken.values()))
+        return int(max(0, self.state["held"] + due - sum(self._woken().values())))
+
+    def figures(
+        self, workers: list[stats.WorkerStats], kept: Kept, named: Iterable[str]
+    ) -> stats.QueueStats:
+        state, tenants, keys = self.state, self._tenants(named), self._broker.keys
+        judged = self._lateness()
+        at_most = math.inf if workers else self._alert_age_with_no_worker()
+        oldest, worst = judged.oldest(), next(iter(judged.worst_first(at_most)), None)
         scheduled = max(0, state["scheduled"] - self._snapshot.due_count)
         queued = state["queued"] + self._snapshot.due_count
-        age = ages[oldest] if oldest else 0
+        age = oldest.age if oldest else 0
         stalled_for = min(age, max(0, self._now_ms - state["started_at"]) / 1000)
-        cause = self._why_late(late, stalled_for, bool(workers), oldest)
         recent = (key for figure in _FIGURES for key in self._recent_keys(figure))
-        _, *totals = self._broker.read(*(("ZSCORE", key, _WHOLE_QUEUE) for key in recent))
+        _, with_own_age, with_duration, *totals = self._broker.read(
+            ("ZCARD", keys.queue(self._name, "own-oldest")),
+            ("ZCARD", keys.queue(self._name, "late-at")),
+            *(("ZSCORE", key, _WHOLE_QUEUE) for key in recent),
+        )
         served, busy_ms, refused = _by_figure(totals)
         return stats.QueueStats(
             queued=queued,
-            held=queued if state["is_paused"] else held,
+            held=queued if state["is_paused"] else self._held(),
             scheduled=scheduled,
             running=state["running"],
             waiting=self._waiting(scheduled),
             queued_bytes=state["bytes"],
             oldest_age=age,
-            oldest_tenant=oldest if age else None,
+            oldest_tenant=oldest.tenant if oldest else None,
             alert_age=self._alert_age,
-            late=cause if age >= self._alert_age else None,
-            late_tenants=0 if state["is_paused"] else late,
+            worst_tenant=worst.tenant if worst else None,
+            worst_age=worst.age if worst else 0,
+            worst_alert_age=worst.alert_age if worst else self._alert_age,
+            late=self._why_late(worst, judged.late_tenants, stalled_for, bool(workers)),
+            late_tenants=judged.late_tenants,
+            never_late_tenants=0 if state["is_paused"] else max(0, with_own_age - with_duration),
             stalled_for=stalled_for,
             waiting_tenants=max(state["waiting_tenants"], len(self._due)),
             tenant_count=self._snapshot.tenant_count,
             workers=len(workers),
             slots=sum(worker.slots for worker in workers),
+            reservations=kept.reservations,
+            kept_slots=self._policy._queue(self._name)._kept_slots,
+            missing_slots=kept.missing_slots,
+            kept_idle_slots=kept.idle_slots,
             paused=bool(state["is_paused"]),
             patient=self._policy._queue(self._name).patient,
             shed_level=max((tenant.shed_level for tenant in tenants.values()), default=0),
@@ -299,12 +357,16 @@ def inspect(
     for worker in workers:
         policies[worker.policy].append(worker.hostname)
     configured = (name for name in (*queues, *policy.queues) if policy._queue(name).enabled)
-    figures = {}
+    # Workers of layout 1 keep no slots.
+    by_id = {it["worker_id"]: w for it, w in zip(live, workers, strict=True) if "layout" in it}
+    kept, figures = KeptFigures(broker, by_id), {}
     old_queues = set(old_queue_names(broker))
     for name in sorted({*records.queue_names(broker), *old_queues, *configured}):
         reading = _QueueReading(broker, name, most, name in old_queues)
         able = workers if name in served or not reading.has_own_work else []
-        figures[name] = reading.figures([w for w in able if name in w.queues], named)
+        figures[name] = reading.figures(
+            [worker for worker in able if name in worker.queues], kept.of_queue(name), named
+        )
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
     return stats.Stats(

@@ -57,9 +57,13 @@ class QueueSnapshot:
     now_ms: int
     record: Record
     counts: Counter[str]
-    # How many tenants are late, and since when the oldest ones wait.
+    # Of the tenants that go by the queue's age: how many are late, and since when the oldest wait.
     late: int
     oldest: dict[str, int]
+    # The same for those that have an `alert_age` of their own, and when the first of them are late.
+    own_late: int
+    own_oldest: dict[str, int]
+    late_at: dict[str, int]
     # Tasks that are due but that no worker has moved out of the schedule: how many, and the first.
     due_count: int
     due: list[tuple[str, int]]
@@ -80,6 +84,9 @@ def take_snapshot(broker: Broker, queue: str, late_age_ms: int, most: int) -> Qu
         counts=counts,
         late=found["late"],
         oldest=dict(pairs(found["oldest"])),
+        own_late=found["own_late"],
+        own_oldest=dict(pairs(found["own_oldest"])),
+        late_at=dict(pairs(found["late_at"])),
         due_count=found["due_count"],
         due=list(pairs(found["due"])),
         tenant_count=found["tenant_count"],

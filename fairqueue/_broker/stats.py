@@ -9,9 +9,11 @@ from pydantic import BaseModel, ConfigDict
 # The figures named `recent_` cover this minute and the four before it.
 RECENT_MINUTES = 5
 # Why a queue is late. The alerts page someone for each of these but "one_tenant".
-LateCause = Literal["no_worker", "stalled", "many_tenants", "one_tenant"]
+LateCause = Literal["no_worker", "stalled", "many_tenants", "own_alert_age", "one_tenant"]
 # What tasks wait for, apart from slots. The last two are scheduled, and the others are queued.
 WaitCause = Literal["order", "unique", "resource", "member", "debounce", "pushback"]
+# A tenant's own `alert_age`, which takes the place of its queue's.
+OwnAlertAge = float | Literal["never"] | None
 BreakerState = Literal["closed", "open", "half_open"]
 
 
@@ -34,6 +36,17 @@ class Wait(_Figures):
     task: str | None = None
     # For "order" and "unique", the state of the task that has the key.
     ahead: Literal["running", "retrying", "waiting"] | None = None
+    # For "member", the one that is at `member_max_running`.
+    member: str | None = None
+
+
+class MemberStats(_Figures):
+    name: str
+    # Leaves out its tasks that wait for a key or a resource.
+    queued: int
+    running: int
+    oldest_age: float
+    at_max_running: bool
 
 
 class TenantStats(_Figures):
@@ -42,12 +55,17 @@ class TenantStats(_Figures):
     scheduled: int
     running: int
     oldest_age: float
+    alert_age: OwnAlertAge
+    late: bool
     weight: float
     held_by: Literal["pause", "rate"] | None
     held_for: float
     at_max_running: bool
     resources: list[str]
     waits: list[Wait]
+    # Members that have work. `members` has the oldest few that can start, and that are held.
+    member_count: int
+    members: list[MemberStats]
     shed_level: int
     recent_served: int
     recent_seconds: float
@@ -83,6 +101,22 @@ class Totals(_Figures):
     run: Histogram
 
 
+class Reservation(_Figures):
+    """Slots that a queue keeps free."""
+
+    queue: str
+    kind: Literal["headroom", "plan", "tenant"]
+    name: str | None = None
+    slots: int
+    # What the plan or the tenant runs now; for headroom, the tasks that started in it.
+    running: int
+
+    @property
+    def wanted(self) -> int:
+        """How many slots have to stay free for it now."""
+        return self.slots if self.kind == "headroom" else max(0, self.slots - self.running)
+
+
 class QueueStats(_Figures):
     queued: int
     held: int
@@ -93,14 +127,28 @@ class QueueStats(_Figures):
     oldest_age: float
     oldest_tenant: str | None
     alert_age: float
+    # The tenant that is furthest past the alert age that holds for it, or nearest to that. One that
+    # is past an age of its own comes first. Where no tenant has its own, this is the oldest.
+    worst_tenant: str | None
+    worst_age: float
+    worst_alert_age: float
     late: LateCause | None
     late_tenants: int
+    # Tenants that have work which ages, and whose `alert_age` is "never".
+    never_late_tenants: int
     # How long work has waited with no task starting.
     stalled_for: float
     waiting_tenants: int
     tenant_count: int
     workers: int
     slots: int
+    # Those on its workers' slots: its own, and those of the workers' other queues.
+    reservations: list[Reservation]
+    # The sum of its own; and how many more live slots they need, for everyone else to have one.
+    kept_slots: int
+    missing_slots: int
+    # Free slots of its workers that only a task with a claim on them may take now.
+    kept_idle_slots: int
     paused: bool
     patient: bool
     shed_level: int

@@ -8,7 +8,7 @@ from typing import Any
 
 from fairqueue._broker.names import Copy, unescape
 from fairqueue._broker.records import Record
-from fairqueue._broker.stats import Wait
+from fairqueue._broker.stats import MemberStats, Wait
 
 
 def _lanes(tenant: Record) -> dict[str, dict[str, int]]:
@@ -84,11 +84,33 @@ def _subject(strand: dict[str, Any], now_ms: int) -> tuple[tuple[str, object], .
     return ("task", unescape(task) or None), ("key", unescape(key)), ("ahead", ahead)
 
 
+def members(tenant: Record, now_ms: int, *, is_held: bool) -> list[MemberStats]:
+    """`is_held` says that all of the tenant's work is, so that none of it has an age."""
+
+    def age(member: dict[str, Any]) -> float:
+        since_ms = max(member["due"], tenant["since"])
+        return 0 if is_held or member["is_held"] else float(max(0, now_ms - since_ms) / 1000)
+
+    return [
+        MemberStats(
+            name=unescape(member["name"]),
+            queued=member["queued"],
+            running=member["running"],
+            oldest_age=age(member),
+            at_max_running=member["is_held"],
+        )
+        for member in tenant["members"] or ()
+    ]
+
+
 def _in_lane(tenant: Record, lane: str, now_ms: int) -> Iterator[Wait]:
     sizes: Counter[tuple[tuple[str, object], ...]] = Counter()
     for strand in _strands(tenant, lane):
         if strand["size"]:  # Or Redis has evicted its record.
             sizes[_subject(strand, now_ms)] += strand["size"]
+    for member in tenant["members"] or ():
+        if member["is_held"] and _cause(lane) == "member":
+            sizes[(("member", unescape(member["name"])),)] = member["queued"]
     sizes[()] = _lanes(tenant)[lane]["size"] - sizes.total()
     for subject, tasks in (+sizes).items():
         fields = {"cause": _cause(lane), "tasks": tasks, "held": _is_held(lane)}

@@ -51,7 +51,8 @@ def list_tasks(limit: int | None, as_json: bool) -> None:
     # Not a table: an id must stay whole, to be copied.
     for task in tasks:
         click.echo(printable("{id}  {died_at}  {reason}".format_map(task)))
-        click.echo("    task {task!r}, tenant {tenant!r}, queue {queue!r}".format_map(task))
+        owner = "tenant {tenant!r}, member {member!r}" if task["member"] else "tenant {tenant!r}"
+        click.echo(f"    task {{task!r}}, {owner}, queue {{queue!r}}".format_map(task))
     if not tasks:
         click.echo("The dead list is empty.")
     elif (more := admin.count_dead(broker) - len(tasks)) > 0:
@@ -74,7 +75,8 @@ def show(dead_id: str, as_json: bool) -> None:
         cut = f" ... ({len(raw):,} bytes; --json has them all)" if raw[_SHOWN_BYTES:] else ""
         fields["bytes"] = f"{raw[:_SHOWN_BYTES]!r}{cut}"
     for key, value in (dead_letters.summary(task) | fields).items():
-        click.echo(printable(f"{key:<13}{value}"))
+        if value is not None:
+            click.echo(printable(f"{key:<13}{value}"))
 
 
 def _remove(ids: tuple[str, ...], every: bool, yes: bool, *, retry: bool) -> None:

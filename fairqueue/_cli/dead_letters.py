@@ -19,6 +19,7 @@ def summary(task: DeadTask) -> dict[str, Any]:
         "task": stored.name,
         "queue": stored.queue,
         "tenant": stored.tenant,
+        "member": stored.member,
         "reason": task.reason,
         "losses": stored.tries,
         "died_at": died_at.strftime("%Y-%m-%dT%H:%M:%SZ"),

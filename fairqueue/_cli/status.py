@@ -17,6 +17,7 @@ from fairqueue._cli.common import (
     session,
     valid_tenant,
 )
+from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import EXIT_CODES, findings
 from fairqueue.monitoring._shares import recent_shares
 from fairqueue.monitoring._watch import Watch
@@ -38,7 +39,8 @@ def status(tenants: int | None, as_json: bool) -> None:
     most = tenants if tenants is not None else 1000 if as_json else 10
     missing = watch.missing_plans()
     if as_json:
-        print_json(watch.stats(most).model_dump() | ({"warnings": missing} if missing else {}))
+        warnings = missing + misfits(stats := watch.stats(most))
+        print_json(stats.model_dump() | ({"warnings": warnings} if warnings else {}))
         return
     stats = watch.stats(max(most, 200))
     shares = {name: recent_shares(queue) for name, queue in stats.queues.items()}
@@ -56,8 +58,8 @@ def check(queue: str | None, as_json: bool) -> None:
     """Exit 0, 1 or 2 by whether work is late.
 
     1 is a ticket: one tenant is past alert_age, or overrides name a plan that the policy lacks.
-    2 is a page: several tenants are late, a late queue is not moving or has no worker, or the
-    check itself failed.
+    2 is a page: several tenants are late, one is past an alert_age of its own, a late queue is not
+    moving or has no worker, or the check itself failed.
     """
     try:
         with session().explaining():

@@ -17,6 +17,7 @@ from fairqueue._broker.stats import (
     Stats,
     TenantStats,
 )
+from fairqueue.monitoring import _kept
 from fairqueue.monitoring._lateness import findings, lacks_worker
 from fairqueue.monitoring._shares import Shares, weighted_shares
 from fairqueue.monitoring._words import counted, printable, span
@@ -51,8 +52,8 @@ def _count(count: int) -> str:
     return f"{count:,}" if count < 10**6 else f"{count / 10**6:.{1 if count < 10**8 else 0}f}M"
 
 
-def _age(age: float, alert_age: float) -> Text:
-    return Text(span(age) if age else "-", "bold red" if age >= alert_age else "")
+def _age(age: float, is_late: bool) -> Text:
+    return Text(span(age) if age else "-", "bold red" if is_late else "")
 
 
 def _percent(share: float | None) -> str:
@@ -74,7 +75,7 @@ def _queues(stats: Stats) -> Table:
     rows = (
         (
             name,
-            _age(queue.oldest_age, queue.alert_age),
+            _age(queue.oldest_age, bool(queue.late)),
             *map(_count, (queue.queued, queue.held, queue.scheduled)),
             f"{queue.running}/{queue.slots}",
             *map(_count, (queue.workers, queue.recent_served, queue.recent_refused)),
@@ -109,7 +110,7 @@ def _tenants(name: str, queue: QueueStats, shares: Shares, most: int) -> Iterato
     rows = (
         (
             _shortened(tenant_id),
-            _age(tenant.oldest_age, queue.alert_age),
+            _age(tenant.oldest_age, tenant.late),
             *map(_count, (tenant.queued, tenant.running)),
             f"{tenant.weight:g}",
             *(_percent(share.get(tenant_id)) for share in (fair, shares)),
@@ -126,13 +127,14 @@ def _tenants(name: str, queue: QueueStats, shares: Shares, most: int) -> Iterato
 
 
 def _worth_showing(queue: QueueStats, most: int) -> set[str]:
-    """The oldest, with room kept for the busiest, the most refused and the most held."""
+    """The late and the oldest, with room kept for the busiest, most refused and most held."""
     tenants, leaders = queue.tenants, []
     for figure in ("recent_seconds", "recent_refused", "held"):
         values = {name: getattr(tenant, figure) for name, tenant in tenants.items()}
         ranked = sorted(values, key=values.__getitem__, reverse=True)
         leaders += [name for name in ranked[: most // 5] if values[name]]
-    return set(list(dict.fromkeys([*leaders, *tenants]))[:most])
+    worst = [name for name in tenants if name == queue.worst_tenant]
+    return set(list(dict.fromkeys([*worst, *leaders, *tenants]))[:most])
 
 
 def _limit(copy: CopyStats) -> str:
@@ -179,6 +181,11 @@ def _waiting(stats: Stats) -> Iterator[Text]:
     for name, queue in stats.queues.items():
         if parts := [f"{cause} {count:,}" for cause, count in queue.waiting.items() if count]:
             yield plain(f"Waiting in {name} for: {', '.join(parts)}")
+        if kept := _kept.summary(name, queue):
+            yield plain(kept)
+        if queue.never_late_tenants:
+            tenants = counted(queue.never_late_tenants, "waiting tenant")
+            yield plain(f'Never late in {name}: {tenants} whose alert_age is "never"')
 
 
 def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
@@ -186,6 +193,8 @@ def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
         queue = stats.queues[finding.queue]
         if queue.late or lacks_worker(queue) or (stock.get(finding.queue) and not queue.workers):
             yield plain(f"! {finding.message}", _STYLES[finding.severity])
+    for message in _kept.misfits(stats):
+        yield plain(f"! {message}", "yellow")
     if stats.dead:
         dead = counted(stats.dead, "dead task")
         yield plain(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Literal, NamedTuple
 
 from fairqueue._broker.stats import LateCause, QueueStats, Stats
+from fairqueue.monitoring import _kept
 from fairqueue.monitoring._words import counted, span
 
 Severity = Literal["ok", "ticket", "page"]
@@ -46,12 +47,29 @@ def _cause(name: str, queue: QueueStats) -> str:
     return "Only that tenant is late." if queue.late else ""
 
 
+def _kept_back(name: str, queue: QueueStats) -> str:
+    return f" {_kept.idle_slots(name, queue)}." if queue.late and queue.kept_idle_slots else ""
+
+
+def _bound(queue: QueueStats) -> str:
+    """The age that the worst tenant is judged by, and whose that is."""
+    tenant, age = queue.tenants.get(queue.worst_tenant or ""), span(queue.worst_alert_age)
+    own = tenant.alert_age if tenant else None
+    if own == queue.worst_alert_age or queue.late == "own_alert_age":
+        return f"its own alert_age is {age}"
+    if not queue.workers and (own or queue.worst_alert_age != queue.alert_age):
+        return f"with no worker, any work is late from {age}"
+    return f"alert_age is {age}"
+
+
 def _holders(queue: QueueStats) -> str:
     causes = []
     if queue.waiting["order"] or queue.waiting["unique"]:
         causes.append("an earlier task of their key")
     if queue.waiting["resource"]:
         causes.append("a pushback or a breaker")
+    if queue.waiting["member"]:
+        causes.append("member_max_running")
     return ", or by ".join([*causes, "rate, quota or pause"])
 
 
@@ -59,11 +77,16 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
     severity: Severity = (
         "ok" if not queue.late else "ticket" if queue.late == "one_tenant" else "page"
     )
-    if queue.oldest_tenant:
+    if queue.worst_tenant:
         text = (
             f"Queue {name!r} is {'late' if queue.late else 'not late'}: a task of tenant "
-            f"{queue.oldest_tenant!r} has waited {span(queue.oldest_age)} "
-            f"(alert_age is {span(queue.alert_age)}). {_cause(name, queue)}"
+            f"{queue.worst_tenant!r} has waited {span(queue.worst_age)} "
+            f"({_bound(queue)}). {_cause(name, queue)}{_kept_back(name, queue)}"
+        )
+    elif queue.oldest_tenant:
+        text = (
+            f"Queue {name!r} is not late: a task of tenant {queue.oldest_tenant!r} has waited "
+            f'{span(queue.oldest_age)}, but its alert_age is "never".'
         )
     elif queue.queued > queue.held:
         text = f"Queue {name!r} has work that has just arrived. {_cause(name, queue)}"
@@ -78,8 +101,8 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
             f"{text.rstrip()} Its stock Celery list has {counted(stock, 'task')} of unknown age, "
             "and no fairqueue worker is there to take them in."
         )
-    ages = queue.oldest_age, queue.alert_age
-    return Finding(name, severity, queue.late, queue.oldest_tenant, *ages, text.rstrip())
+    ages = queue.worst_age, queue.worst_alert_age
+    return Finding(name, severity, queue.late, queue.worst_tenant, *ages, text.rstrip())
 
 
 def findings(stats: Stats, stock: dict[str, int]) -> list[Finding]:

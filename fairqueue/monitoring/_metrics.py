@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Iterable, Iterator, Mapping
 from operator import attrgetter
@@ -21,7 +22,10 @@ _QUEUE_GAUGES = {
     "oldest_age_seconds": ("oldest_age", "How long the oldest task that is not held has been due."),
     "queued_tasks": ("queued", "Tasks that are due and have not started, held ones included."),
     "alert_age_seconds": ("alert_age", "The age from which the queue is late."),
+    "worst_age_seconds": ("worst_age", "The age of the work that is latest, or nearest to late."),
+    "worst_alert_age_seconds": ("worst_alert_age", "The age from which that work is late."),
     "late_tenants": ("late_tenants", "Tenants whose oldest task is past alert_age."),
+    "never_late_tenants": ("never_late_tenants", "Waiting tenants whose alert_age is never."),
     "stalled_seconds": ("stalled_for", "How long work has waited with no task starting."),
     "waiting_tenants": ("waiting_tenants", "Tenants with queued tasks."),
     "held_tasks": ("held", "Queued tasks that wait on their own limit, key or pause, with no age."),
@@ -29,6 +33,9 @@ _QUEUE_GAUGES = {
     "running_tasks": ("running", "Tasks under a lease."),
     "queued_bytes": ("queued_bytes", "The size of queued and scheduled tasks."),
     "slots": ("slots", "Slots of the live workers that serve the queue."),
+    "kept_slots": ("kept_slots", "The queue's headroom and reservations together."),
+    "kept_idle_slots": ("kept_idle_slots", "Free slots that only a task with a claim may take."),
+    "missing_slots": ("missing_slots", "How many more live slots the queue's reservations need."),
     "workers": ("workers", "Live workers that serve the queue."),
     "paused": ("paused", "1 if the queue is paused."),
     "shed_level": ("shed_level", "The most classes of importance that any tenant has shed."),
@@ -57,6 +64,12 @@ _TENANT_GAUGES = {
     "tenant_recent_worker_seconds": ("recent_seconds", "Its run time in the last five minutes."),
     "tenant_recent_refusals": ("recent_refused", "Its refusals in the last five minutes."),
 }
+_RESERVATION_GAUGES = {
+    "reservation_slots": ("slots", "Slots kept for newcomers, a plan or a tenant."),
+    "reservation_wanted_slots": ("wanted", "Those of them that have to stay free now."),
+}
+# A policy may reserve slots for every customer.
+_MOST_RESERVATIONS = 200
 _RESOURCE_GAUGES = {
     "resource_in_use": ("in_use", "Holders of the resource, over all its keys."),
     "resource_most_in_use": ("most_in_use", "Holders of its busiest key, or of its shared copy."),
@@ -72,7 +85,7 @@ _RESOURCE_GAUGES = {
 # These are there from 0, since increase() misses the first step of a series that is born at 1.
 _OUTCOMES = ("succeeded", "failed", "timed_out", "retried", "ignored", "lapsed")
 _REASONS = (
-    *("rate", "quota", "tenant_full", "queue_full", "queue_bytes"),
+    *("rate", "quota", "tenant_full", "member_full", "queue_full", "queue_bytes"),
     *("overloaded", "broker_full", "cost", "message_size"),
 )
 _SPLIT_COUNTERS = {
@@ -138,7 +151,7 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     )
     yield _gauge(
         "waiting_tasks",
-        "Tasks that wait for a key, a resource, a debounce or a pushback, held ones included.",
+        "Tasks that wait for a key, a resource, their member's cap, a debounce or a pushback.",
         ("queue", "cause"),
         (((*key, cause), n) for key, q in queues.items() for cause, n in q.waiting.items()),
     )
@@ -156,6 +169,19 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     yield from _table(HistogramMetricFamily, _HISTOGRAMS, ("queue",), queues)
     tenants = {(*key, name): t for key, q in queues.items() for name, t in q.tenants.items()}
     yield from _table(GaugeMetricFamily, _TENANT_GAUGES, ("queue", "tenant"), tenants)
+    yield _gauge(
+        "tenant_alert_age_seconds",
+        "The tenant's own alert_age, if it has one. Never is +Inf.",
+        ("queue", "tenant"),
+        ((key, math.inf if t.alert_age == "never" else t.alert_age) for key, t in tenants.items()),
+    )
+    reservations = {
+        (name, one.kind, one.name or ""): one
+        for name, queue in stats.queues.items()
+        for one in [it for it in queue.reservations if it.queue == name][:_MOST_RESERVATIONS]
+    }
+    labels = ("queue", "kind", "name")
+    yield from _table(GaugeMetricFamily, _RESERVATION_GAUGES, labels, reservations)
     resources = {(name,): resource for name, resource in stats.resources.items()}
     yield from _table(GaugeMetricFamily, _RESOURCE_GAUGES, ("resource",), resources)
     states = ("closed", "open", "half_open")

@@ -95,6 +95,10 @@ def _at_resource(wait: Wait, copies: dict[Copy, CopyState]) -> str:
 def of_wait(wait: Wait, copies: dict[Copy, CopyState]) -> str:
     if wait.cause == "resource":
         return _at_resource(wait, copies)
+    if wait.cause == "member" and wait.member:
+        return f"tasks of member {wait.member!r} to end: it is at the tenant's member_max_running."
+    if wait.cause == "member":
+        return "tasks of other members to end: each is at the tenant's member_max_running."
     if wait.cause == "debounce":
         return "a debounce to end: each further call puts the start off, up to max_debounce."
     if wait.cause == "pushback":

@@ -9,20 +9,22 @@ from fairqueue._broker.resources import CopyState
 from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._policy.units import Quota, Rate
-from fairqueue.monitoring import _obstacles
+from fairqueue.monitoring import _kept, _obstacles
 from fairqueue.monitoring._lateness import worker_advice
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted, span
 
 _SCHEDULED = ("debounce", "pushback")
+_SLOTS = ("slot", "own_backlog", "kept_slots", "stalled", "max_running")
 
 
 class Reason(NamedTuple):
     queue: str
     waits_for: str
     message: str
-    # The tenant's `waits`, as the stats have them.
+    # The tenant's `waits` and `members`, as the stats have them.
     waits: list[dict[str, Any]]
+    members: list[dict[str, Any]]
 
 
 class _Part(NamedTuple):
@@ -53,14 +55,18 @@ def _resource_wait(
     return next(filter(None, closed), None)
 
 
-def _for_slot(queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
+def _for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
     running = f"{queue.running:,} running on {counted(queue.slots, 'slot')}"
+    kept = f" {_kept.idle_slots(name, queue)}." if queue.kept_idle_slots else ""
     if queue.late == "stalled":
-        return "stalled", f"a slot: no task has started for {span(queue.stalled_for)} ({running})."
+        stall = f"no task has started for {span(queue.stalled_for)} ({running})"
+        return "stalled", f"a slot: {stall}.{kept}"
     others = queue.waiting_tenants - 1
     rivals = f"{counted(others, 'other tenant')} waiting" if others > 0 else "nobody else waiting"
     using = f"{tenant.running:,} of {queue.slots:,}"
     share = f"it is using {using}, at weight {tenant.weight:g}, with {rivals}."
+    if kept:
+        return "kept_slots", f"a slot that is not kept: {share}{kept}"
     if tasks > queue.slots:
         return "own_backlog", f"slots, behind its own backlog: {share}"
     return "slot", f"a free slot: {share}"
@@ -84,7 +90,7 @@ def _stop_of_all(
 
 
 def _queued_parts(
-    queue: QueueStats, tenant: TenantStats, copies: dict[Copy, CopyState]
+    name: str, queue: QueueStats, tenant: TenantStats, copies: dict[Copy, CopyState]
 ) -> list[_Part]:
     """What matters most comes first: work that ages, a resource, and then the most tasks."""
     parts = [
@@ -93,10 +99,11 @@ def _queued_parts(
         if wait.cause not in _SCHEDULED
     ]
     if (free := tenant.queued - sum(part.tasks for part in parts)) > 0:
-        if not parts and (words := _resource_wait(tenant, copies, queue.running < queue.slots)):
+        has_free_slot = queue.running + queue.kept_idle_slots < queue.slots
+        if not parts and (words := _resource_wait(tenant, copies, has_free_slot)):
             parts.append(_Part("resource", words, free))
         else:
-            parts.append(_Part(*_for_slot(queue, tenant, free), free))
+            parts.append(_Part(*_for_slot(name, queue, tenant, free), free))
     return sorted(parts, key=lambda it: (it.is_held, it.waits_for != "resource", -it.tasks))
 
 
@@ -109,6 +116,22 @@ def _told(parts: list[_Part], age_s: float) -> str:
     return f"{tasks}{age} waiting:{''.join(lines)}"
 
 
+def _turns(tenant: TenantStats) -> str | None:
+    """Which members wait behind their colleagues, or behind the tasks that have no member."""
+    ready = [member for member in tenant.members if not member.at_max_running]
+    if not ready or (tenant.member_count < 2 and ready[0].queued == tenant.queued):
+        return None
+    listed = ", ".join(
+        f"{member.name!r} ({member.queued:,} queued for {span(member.oldest_age)}, "
+        f"{member.running:,} running)"
+        for member in ready
+    )
+    return (
+        f"Its time is split equally among its members ({tenant.member_count:,} with work), and "
+        f"tasks with no member count as one. Waiting longest for a turn: {listed}."
+    )
+
+
 def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason:
     tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
     parts = []
@@ -116,7 +139,7 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
         if stop := _stop_of_all(name, queue, tenant, watch.settings(tenant_id)):
             parts = [_Part(*stop, tenant.queued)]
         else:
-            parts = _queued_parts(queue, tenant, watch.copies(tenant_id, tenant, name))
+            parts = _queued_parts(name, queue, tenant, watch.copies(tenant_id, tenant, name))
     parts += [
         _Part(wait.cause, _obstacles.of_wait(wait, {}), wait.tasks)
         for wait in tenant.waits
@@ -129,13 +152,16 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
     else:
         kind, text = "nothing", f"{subject} nothing waiting, and {tenant.running:,} running."
     notes = []
+    if any(part.waits_for in _SLOTS for part in parts) and (turns := _turns(tenant)):
+        notes.append(turns)
     if tenant.recent_refused:
         refused = counted(tenant.recent_refused, "refusal")
         notes.append(f"It had {refused} in the last {RECENT_MINUTES} minutes.")
     if tenant.shed_level:
         notes.append(f"Its new work is being shed, at level {tenant.shed_level}.")
-    text = ("\n" if len(parts) > 1 else " ").join([text, *notes])
-    return Reason(name, kind, text, [wait.model_dump() for wait in tenant.waits])
+    text = ("\n" if len(parts) > 1 or tenant.members else " ").join([text, *notes])
+    waits = [wait.model_dump() for wait in tenant.waits]
+    return Reason(name, kind, text, waits, [member.model_dump() for member in tenant.members])
 
 
 def reasons(watch: Watch, tenant: str) -> list[Reason]:
