@@ -96,6 +96,12 @@ def first_kept_day(policy: Policy, today: date) -> date:
     return today - policy.keep_usage * _DAY if policy.keep_usage else today + _DAY
 
 
+def kept_days_of(policy: Policy, today: date, day: date) -> tuple[date, date]:
+    """The first and the last, of that day's month so far. With none, the first is the later."""
+    first = max(day.replace(day=1), first_kept_day(policy, today))
+    return first, min(first_of_next_month(day) - _DAY, today)
+
+
 def _months(first: date, last: date) -> Iterator[int]:
     """Each by the number of its first day."""
     while first <= last:
@@ -205,8 +211,7 @@ def _tenants_of(broker: Broker, month: int) -> Iterator[list[str]]:
 
 def of_month(broker: Broker, day: date) -> Iterator[tuple[str, UsageTotals]]:
     """Each tenant's totals for the kept days of that day's month, in constant memory."""
-    first = max(day.replace(day=1), first_kept_day(broker.policy(), today_of(broker)))
-    last = first_of_next_month(day) - _DAY
+    first, last = kept_days_of(broker.policy(), today_of(broker), day)
     for month in _months(first, last):
         for names in _tenants_of(broker, month):
             _, *stored = broker.read(*(("HGETALL", broker.keys.usage(month, one)) for one in names))

@@ -18,6 +18,7 @@ _MODULES = {
     "check": "status",
     "exporter": "exporter",
     "tenant": "tenant",
+    "usage": "usage",
     "resource": "resource",
     "pause": "control",
     "resume": "control",

@@ -13,6 +13,7 @@ READING = [
     ("why", "acme"),
     ("tenant", "show"),
     ("tenant", "show", "acme"),
+    ("usage",),
     ("dead", "list"),
     ("resource", "show"),
     ("resource", "show", "llm"),
