@@ -44,6 +44,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.scrape
+	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.reload
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.adaptive
