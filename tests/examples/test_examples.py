@@ -1,5 +1,6 @@
 """Each example, in a copy of its folder, against a real worker."""
 
+import csv
 import json
 import os
 import re
@@ -95,6 +96,16 @@ def test_django_project(example):
         [201, 201, 201, 429, 201],
         [True, True, True, False, True],
     ]
+
+
+def test_saas_plans(example):
+    saas = example("saas_plans")
+    saas.python("manage.py", "migrate", "--run-syncdb")
+    saas.worker("saas")
+    visit = f"import runpy; runpy.run_path({str(ROOT / 'tests/examples/saas_visit.py')!r})"
+    saas.python("manage.py", "shell", "-v", "0", "-c", visit)
+    rows = saas.python("-m", "fairqueue", "-A", "saas", "usage", "--csv").splitlines()[1:]
+    assert [(row[0], row[4]) for row in csv.reader(rows)] == [("1", "12"), ("2", "36")]
 
 
 def test_llm_fan_out(example):
