@@ -13,6 +13,7 @@ nav:
   - quickstart.md
   - How-to:
       - how-to/plans.md
+      - how-to/usage.md
       - how-to/web.md
       - how-to/alerts.md
       - how-to/live-control.md
