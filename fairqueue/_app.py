@@ -195,6 +195,7 @@ class FairQueue:
         """What the tenant has left now, and has used on those UTC days: by default, this month."""
         if self._is_eager():
             return usage.of_unused(self._broker.policy(), _tenant_id(tenant), since, until)
+        self._publisher.refusals.flush()
         return usage.read(self._broker, _tenant_id(tenant), since, until)
 
     def refund(self, tenant: units.TenantId, cost: float) -> None:

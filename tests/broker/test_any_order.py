@@ -3,14 +3,15 @@
 import contextlib
 import random
 from collections import Counter
+from datetime import date
 from functools import partial
 
 import pytest
 import redis
 
-from fairqueue._broker import admin, leasing, runs
+from fairqueue._broker import admin, leasing, runs, usage
 from fairqueue._broker.groups import RunOptions
-from fairqueue._broker.leasing import Ending
+from fairqueue._broker.leasing import Ending, Keeping
 from fairqueue._broker.publishing import Batch
 from fairqueue._policy.model import TenantPolicy
 from tests.support.virtual import on, scaled
@@ -38,9 +39,18 @@ class Callers:
         world.configure(
             acks_late=True,
             lease=4,
-            defaults={"max_queued": TENANT_BOUND, "max_running": MOST_RUNNING},
-            tenants={"d": {"rate": "5/s", "on_limit": "defer"}},
-            queues={queue: {"max_queued": QUEUE_BOUND} for queue in QUEUES},
+            defaults={
+                "max_queued": TENANT_BOUND,
+                "max_running": MOST_RUNNING,
+                "member_max_queued": 5,
+                "member_max_running": 1,
+                "quota": "1000000/month",
+            },
+            tenants={"c": {"alert_age": 3}, "d": {"rate": "5/s", "on_limit": "defer"}},
+            queues={
+                "q": {"max_queued": QUEUE_BOUND, "headroom": 1, "reserved_for_tenants": {"b": 2}},
+                "r": {"max_queued": QUEUE_BOUND},
+            },
             resources={
                 "llm": {"limit": LIMIT},
                 "host": {"limit": LIMIT, "rate": "5/s", "breaker": {"min_calls": 2, "cooldown": 2}},
@@ -90,6 +100,9 @@ class Callers:
                 id=draw.choice([None, None, "same"]),
                 eta=draw.choice([None, None, world.t + 2]),
                 by=draw.choice([None, None, world.t + 1, world.t + 5]),
+                member=draw.choice([None, None, *"mno"]),
+                billing=draw.choice([None, None, {"refund_on": "expired failed revoked"}]),
+                cost=draw.choice([1, 1, 2]),
                 priority=draw.choice([0, 0, 3]),
                 **self.draw_needs(may_merge=size == 1 and not run),
                 payload=bytes(draw.choice([10, 2000])),
@@ -123,7 +136,7 @@ class Callers:
         self.fault = self.draw.choice([None] * 6 + ["reply lost", "delayed"])
         first = world.next_lease
         try:
-            self.running += world.fetch(free, "q r", worker=worker)
+            self.running += world.fetch(free, "q r", worker=worker, keeping=Keeping(5, ["q"]))
         except redis.TimeoutError:
             leases = (leasing.lease_id(worker, first + n) for n in range(free))
             world.fetch(0, "", [Ending(lease, "unstarted") for lease in leases], worker)
@@ -207,6 +220,9 @@ def test_the_account_adds_up_no_bound_is_passed_and_nothing_is_left(world, seed)
             callers.check()
     callers.drain()
     assert sum(world.counts(queue)["accepted"] for queue in QUEUES) == callers.accepted
+    used = [usage.read(world.broker, tenant, date(2027, 1, 1), None) for tenant in TENANTS]
+    assert sum(one.tasks for one in used) == callers.accepted
+    assert [one.cost for one in used] == [one.quota.used for one in used]
     assert not any(world.counts(queue)["evicted"] for queue in QUEUES)
     assert scaled(callers.has_seen["queue_full"] + callers.has_seen["tenant_full"], True)
     world.assert_clean("q r")

@@ -3,8 +3,9 @@
 import pytest
 
 from fairqueue import Overloaded
-from fairqueue._broker import admin, resources, runs
+from fairqueue._broker import admin, leasing, resources, runs
 from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.leasing import Keeping
 from fairqueue._broker.names import Copy
 from fairqueue._errors import LayoutError
 from fairqueue._policy.model import ResourceOverride
@@ -79,10 +80,16 @@ def load_every_kind_of_key(world):
     world.configure(
         acks_late=True,
         lease=8,
-        tenants={"slow": {"rate": "1/s", "on_limit": "defer", "quota": "99/day"}},
+        tenants={
+            "slow": {"rate": "1/s", "on_limit": "defer", "quota": "99/day"},
+            "team": {"member_max_running": 1, "alert_age": 5},
+        },
+        queues={"q": {"headroom": 1, "reserved_for_tenants": {"waiting": 1}}},
         defaults={"max_running": 2},
         resources={"r": {"limit": 1}},
     )
+    leasing.keep_slots(world.broker, "w", Keeping(99, ["q"]), 3)
+    world.sweep()
     world.send("done")
     world.finish(*world.start(), outcome="undecodable")
     resources.set_override(world.broker, Copy("r", "k"), ResourceOverride(limit=2))
@@ -99,12 +106,16 @@ def load_every_kind_of_key(world):
     admin.revoke(world.broker, ["unknown"])
     admin.pause_tenant(world.broker, "absent", True)
     world.send("debtor")
+    world.send("team", member="gone")
+    world.fill(2, "team", member="x", by=1000, billing={"refund_on": "failed"})
     running = world.start(20)
     world.t = 0.3
     world.send("waiting")
-    world.finish(*(task for task in running if task.tenant == "debtor"))
+    world.send("team", member="y")
+    done = [task for task in running if task.tenant == "debtor" or task.stored.member == "gone"]
+    world.finish(*done)
     world.sweep()
-    return [task for task in running if task.tenant != "debtor"]
+    return [task for task in running if task not in done]
 
 
 # Work waits in these, or can be found only through them.
@@ -117,6 +128,7 @@ HOLDS_TASKS = (
     "batch:run",
     "g:",
     "strand",
+    "q:q:members:team",
 )
 KINDS = [
     "meta", "rules:*", "rule-times", "rules-by-policy", "queues", "busy", "tasks", "q:q",
@@ -127,7 +139,10 @@ KINDS = [
     "r:r=k:sleepers", "r:r=k:sleepers:*", "r:r=k:account*", "groups", "g:*[^s]", "g:*:tasks",
     "g:*:owners", "batch:run", "batch:run:items", "batch:run:live", "rate:*", "quota:*",
     "deferred:*", "senders", "revoked", "overrides", "paused", "dead", "dead-times", "reporting",
-    "workers",
+    "workers", "q:q:members:team", "q:q:members:*:ranks", "q:q:members:*:expiry",
+    "q:q:members:*:debtors", "q:q:lane:team:members", "q:q:lane:team:h:member", "q:q:lane:team/*",
+    "q:q:own-oldest", "q:q:late-at", "q:q:claim:*", "q:q:slots", "q:q:slot-times", "ledgers",
+    "usage:*", "usage-months",
 ]  # fmt: skip
 
 
@@ -151,13 +166,15 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
     for tenant in ("a", "slow", "gated", "new"):
         assert world.send(tenant, id=f"new-{tenant}", resources="r" * (tenant == "gated")) is None
     assert world.send("ordered", id="new-ordered", flow={"order": "k"}) is None
+    for member in "xy":
+        assert world.send("team", id=f"new-{member}", member=member) is None
     for _ in range(10):
         world.pass_time(2)
         ran += world.drain()
-    new_ids = {f"new-{tenant}" for tenant in ("a", "slow", "gated", "new", "ordered")}
+    new_ids = {f"new-{tenant}" for tenant in ("a", "slow", "gated", "new", "ordered", *"xy")}
     assert new_ids <= {task.id for task in ran}
     if kind not in ("*", "q:q") and not kind.startswith(HOLDS_TASKS):
-        assert len({task.id for task in ran}) == 23
+        assert len({task.id for task in ran}) == 28
     # A fan-out that lost a running item waits for it until it is cancelled.
     runs.advance(world.broker, "run", "cancel")
     world.t += 600

@@ -1,6 +1,7 @@
 """What the scripts do only to be quick changes nothing that they store."""
 
 import random
+import re
 
 import pytest
 
@@ -21,7 +22,7 @@ def play_seeded(world, seed):
     """Returns what each call gave, and what Redis then holds."""
     draw, running, seen = random.Random(seed), [], []
     world.configure(
-        defaults={"max_queued": 25},
+        defaults={"max_queued": 25, "member_max_queued": 12},
         tenants={
             "b": {"rate": "3/s", "quota": "60/day", "weight": 3},
             "c": {"rate": "2/s", "on_limit": "defer", "max_running": 1},
@@ -37,6 +38,7 @@ def play_seeded(world, seed):
                 by=draw.choice([None] * 4 + [world.t - 1, world.t + 3]),
                 priority=draw.choice([0, 0, 0, 3]),
                 payload=bytes(draw.choice([10, 10, 2000])),
+                member=draw.choice([None, "x", "x", "y"]),
                 cost=draw.choice([0, 1, 1]),
             )
             seen.append(verdict and verdict.reason)
@@ -47,8 +49,9 @@ def play_seeded(world, seed):
             admin.revoke(world.broker, [f"t{draw.randrange(400)}"])
             admin.pause_tenant(world.broker, "a", draw.random() < 0.2)
             seen.append(world.reports())
-    # Senders have random names, and a tenant's lanes are packed in no order.
-    keys = (key for key in sorted(world.redis.keys()) if not key.endswith((b":senders", b":q:q")))
+    # Senders have random names, and a holder's lanes are packed in no order.
+    unordered = re.compile(rb".*(:senders|:q:q|:members:\w+)")
+    keys = (key for key in sorted(world.redis.keys()) if not unordered.fullmatch(key))
     records = world.queue(), world.tenants("abc")
     return seen, records, [commands_for(world.redis, key) for key in keys]
 

@@ -155,7 +155,7 @@ def test_refused_means_nothing_happened(fleet, size):
         with pytest.raises(QueueFull if size == 1 else CostTooHigh):
             publish()
     wait_for(lambda: not fleet.redis.pubsub_channels())
-    own = ("rule", "queues", "busy", "q:celery:refused")
+    own = ("rule", "queues", "busy", "q:celery:refused", "usage")
     bookkeeping = ("_kombu", "{fq}:meta", *(f"{{fq}}:2:{name}" for name in own))
     left = {
         key.decode() for key in fleet.redis.scan_iter() if not key.decode().startswith(bookkeeping)

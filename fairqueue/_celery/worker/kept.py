@@ -51,4 +51,6 @@ class KeptSlots:
 
     def leave(self) -> None:
         if self._told:
-            leasing.keep_slots(self._broker, self._leases.worker_id, self._told._replace(slots=0), 0)
+            leasing.keep_slots(
+                self._broker, self._leases.worker_id, self._told._replace(slots=0), 0
+            )

@@ -68,7 +68,7 @@ local function advance_clock(ctx, t)
 end
 
 -- For an account that has work to start. One that had to wait for something else, such as a resource, keeps
--- what it is owed up to one of its tasks.
+-- what it is owed up to a few of its tasks.
 function member_choice.lift(ctx, account)
   if account.is_active == false then
     advance_clock(ctx, account.tenant)
@@ -76,7 +76,7 @@ function member_choice.lift(ctx, account)
     clock.lift(account)
     account.used, account.is_active = account.used + inherited, true
   else
-    account.used = max(account.used, account.among.clock - account.estimate_us)
+    account.used = max(account.used, account.among.clock - (account.running + 2) * account.estimate_us)
   end
 end
 

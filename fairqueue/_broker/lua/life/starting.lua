@@ -175,6 +175,7 @@ local function grant_lease(ctx, t, task, worker, number)
     ref = task.ref, queue = task.queue, tenant = task.tenant, lane = task.lane, item = task.item,
     member = task.member,
   }
+  t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
   if task.member then
     member_records.adjust(ctx, t, task.member, 'running', 1)
   end
@@ -197,7 +198,6 @@ local function grant_lease(ctx, t, task, worker, number)
       member_choice.bill(ctx, t, task.member, us, us)
     end
   end
-  t.running, q.running, t.is_placed, q.started_at = t.running + 1, q.running + 1, false, ctx.now
   if t.settings.max_running then
     settings.update_cap(ctx, t)
   end
