@@ -115,7 +115,8 @@ def test_member_max_queued_counts_all_that_holds_a_payload(world):
     error = world.send(member="x").to_error()
     assert (type(error), error.reason, error.http_status) == (QueueFull, "member_full", 429)
     assert "member 'x' of tenant 'a'" in str(error)
-    for make_room in (world.reports, partial(admin.revoke, world.broker, ["later"]), world.start):
+    revoke = partial(admin.revoke, world.broker, ["later"])
+    for make_room in (world.reports, revoke, lambda: world.finish(*world.start())):
         make_room()
         assert [world.send(member="x"), world.send(member="x").reason] == [None, "member_full"]
     assert [world.send(member="y"), world.send("b", member="x")] == [None, None]

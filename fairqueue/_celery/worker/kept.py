@@ -17,7 +17,7 @@ _BEATS_LISTED = 3
 
 
 class KeptSlots:
-    """Any thread may call `current`. The rest belongs to the heartbeat's thread, until that ends."""
+    """Any thread may call `current`. The rest is the heartbeat's, until its thread ends."""
 
     def __init__(
         self, broker: Broker, subscription: Subscription, leases: HeldLeases, pool: PoolWatch

@@ -33,7 +33,8 @@ function member_choice.account_of(ctx, t, name)
   end
 end
 
-local function first_ready(ctx, t, last)
+-- The members that can start a task, by rank, up to the `last` position.
+function member_choice.first_ready(ctx, t, last)
   local key, found = member_records.team_of(ctx, t).key .. ':ranks', {}
   for _, name in ipairs(t.lanes[tenants.MEMBERS] and call('ZRANGE', key, '0', last) or {}) do
     local m = member_records.peek(ctx, t, name)
@@ -56,7 +57,7 @@ end
 
 -- Brings the clock up to date without starting a task.
 local function advance_clock(ctx, t)
-  local team, head = t.team, first_ready(ctx, t, '0')[1]
+  local team, head = t.team, member_choice.first_ready(ctx, t, '0')[1]
   local least = head and head.used
   least = has_own_work(t) and min(least or math.huge, team.own.used) or least
   if least then
@@ -130,14 +131,14 @@ function member_choice.next_holder(ctx, t, has_own_lane)
   if own then
     member_choice.lift(ctx, own)
   end
-  local accounts = with_own(first_ready(ctx, t, '0'), own)
+  local accounts = with_own(member_choice.first_ready(ctx, t, '0'), own)
   local team, best = t.team, accounts[1]
   if not best then
     return nil
   end
   clock.move_to(team, min(best.used, accounts[#accounts].used))
   if best.running > 0 and team.ready + (own and 1 or 0) > 1 and not team.rules.by_cost then
-    best = first_below_share(with_own(first_ready(ctx, t, COMPARED - 1), own))
+    best = first_below_share(with_own(member_choice.first_ready(ctx, t, COMPARED - 1), own))
   end
   if best == own then
     return t

@@ -145,6 +145,12 @@ function members.place(ctx, t)
   end
 end
 
+-- Returns true if there was one.
+local function relist_first_by_rank(ctx, t)
+  local m = member_choice.first_ready(ctx, t, '0')[1]
+  return m and call('ZADD', lane_key(t, READY), int(m.listed_due), m.name)
+end
+
 -- The member with the oldest head in one of the two lanes, to be changed. The sorted set is the truth. It
 -- differs from the records only if Redis has evicted a key, and then this mends one thing and gives nothing.
 function members.oldest(ctx, t, lane, rank)
@@ -155,7 +161,7 @@ function members.oldest(ctx, t, lane, rank)
     return m
   elseif m then
     call('ZREM', lane_key(t, lane), name)
-  elseif not rank then
+  elseif not (rank or lane == READY and relist_first_by_rank(ctx, t)) then
     local lost = t.lanes[lane].size
     member_records.team_of(ctx, t)
     queues.count(t.q, 'evicted', lost)
