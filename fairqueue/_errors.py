@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import logging
 import math
 import time
-from datetime import datetime, timezone
+from datetime import datetime, timedelta, timezone
 from email.utils import parsedate_to_datetime
 from typing import Any
 
 from celery.exceptions import Ignore
 
+from fairqueue._durations import _seconds_in, _tidy
+
+logger = logging.getLogger("fairqueue")
+_LONGEST_RETRY_AFTER = 100
 # A deep debt on a slow rate can end later than a `datetime` can hold.
 _LATEST_S = datetime(9999, 1, 1, tzinfo=timezone.utc).timestamp()
 
@@ -122,17 +127,33 @@ class CostTooHigh(Refused):
     _status = 413
 
 
-def _seconds_until(retry_after: float | str) -> float:
-    """From seconds, or from either form of a `Retry-After` header."""
+def _seconds_until(date: str) -> float | None:
     try:
-        return float(retry_after)
-    except ValueError:
-        pass
-    try:
-        moment = parsedate_to_datetime(str(retry_after))
-    except ValueError:
-        raise ValueError(f"retry_after is seconds or an HTTP date, not {retry_after!r}") from None
-    return max(0, moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() - time.time())
+        moment = parsedate_to_datetime(date)
+        at_s = moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp()
+    except (ValueError, OverflowError, IndexError):
+        return None
+    return max(0, at_s - time.time())
+
+
+def _read_retry_after(header: str | bytes) -> tuple[float | None, bool]:
+    """Its seconds, and whether it is a date. A remote server writes it, so nothing here raises."""
+    text = _tidy(header.decode("latin-1") if isinstance(header, bytes) else header)
+    if len(text) <= _LONGEST_RETRY_AFTER:
+        if (seconds := _seconds_until(text)) is not None:
+            return seconds, True
+        try:
+            seconds = float(text)
+        except ValueError:
+            # It needs a unit, since "120,120" is a header that was sent twice.
+            seconds = _seconds_in(text) if text[-1:].isalpha() else None
+        if seconds is not None and 0 <= seconds < math.inf:
+            return seconds, False
+    logger.warning(
+        "A Pushback's retry_after of %r is no duration or HTTP date, so it pauses for the default",
+        header[:_LONGEST_RETRY_AFTER],
+    )
+    return None, False
 
 
 # An `Ignore` makes Celery store no state, call no errback and spend no retry.
@@ -143,8 +164,17 @@ class Pushback(Ignore):  # type: ignore[misc]
     `retry_after` seconds, and the task goes back to its queue.
     """
 
-    def __init__(self, retry_after: float | str | None = None, resource: str | None = None) -> None:
-        seconds = None if retry_after is None else _seconds_until(retry_after)
+    _is_from_date = False
+
+    def __init__(
+        self, retry_after: float | timedelta | str | None = None, resource: str | None = None
+    ) -> None:
+        if isinstance(retry_after, str | bytes):
+            seconds, self._is_from_date = _read_retry_after(retry_after)
+        elif isinstance(retry_after, timedelta):
+            seconds = max(0, retry_after.total_seconds())
+        else:
+            seconds = None if retry_after is None else float(retry_after)
         if seconds is not None and not 0 <= seconds < math.inf:
             raise ValueError(f"retry_after must be 0 or more seconds, not {seconds}")
         if not isinstance(resource, str | None):
@@ -153,4 +183,4 @@ class Pushback(Ignore):  # type: ignore[misc]
         self.retry_after, self.resource = seconds, resource
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.retry_after, self.resource)
+        return type(self), (self.retry_after, self.resource), {"_is_from_date": self._is_from_date}

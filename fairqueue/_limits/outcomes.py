@@ -20,6 +20,7 @@ from fairqueue._policy.model import MOST_PUSHBACK_S, BreakerPolicy, Policy
 
 logger = logging.getLogger("fairqueue")
 _DEFAULT_PAUSE_S = 1.0
+_LEAST_UNIX_TIME = 1e9
 _TIMEOUTS = (
     TimeoutError,
     asyncio.TimeoutError,
@@ -63,17 +64,30 @@ def _is_spared(error: BaseException, names: Sequence[str] | None) -> bool:
     return names is not None and not any(_is_named(k, name) for k in kinds for name in names)
 
 
+def _pause_of(error: Pushback) -> float:
+    return _DEFAULT_PAUSE_S if error.retry_after is None else error.retry_after
+
+
+def log_pushback(task: str, error: Pushback, resources: Sequence[str], policy: Policy) -> None:
+    """Celery itself says only "ignored". A key may be sensitive, and is left out."""
+    names = [error.resource] if error.resource in resources else resources
+    where = " and ".join(f"resource {name!r}" for name in names if name in policy.resources)
+    logger.info(
+        "Task %s pushed back, asking %s to wait %gs", task, where or "only itself", _pause_of(error)
+    )
+
+
 def _pushback_words(error: Pushback, resources: Sequence[str], policy: Policy) -> list[str]:
-    pause_s = _DEFAULT_PAUSE_S if error.retry_after is None else error.retry_after
+    pause_s = _pause_of(error)
     named = [name for name in resources if name == error.resource]
     if error.resource and not named:
         logger.warning("A Pushback names %r, which is not held, so it acts on all", error.resource)
     caps = (policy.resources[n].max_pushback for n in named or resources if n in policy.resources)
     if pause_s > (cap_s := min(caps, default=MOST_PUSHBACK_S)):
+        is_unix_time = pause_s >= _LEAST_UNIX_TIME and not error._is_from_date
+        hint = ". It takes seconds or an HTTP date, and not a Unix time" if is_unix_time else ""
         logger.warning(
-            "A Pushback of %.0fs is capped at max_pushback (%gs). It takes seconds or an HTTP "
-            "date, and not a Unix time",
-            *(pause_s, cap_s),
+            "A Pushback of %.0fs is capped at max_pushback (%gs)%s", pause_s, cap_s, hint
         )
     return [str(ms(min(pause_s, 1e10))), *(f"!{escape(name)}" for name in named)]
 

@@ -10,6 +10,8 @@ from datetime import timedelta
 from typing import Literal
 from uuid import UUID
 
+from fairqueue._durations import _NUMBER, _SECONDS, _digits, _seconds_in, _tidy
+
 Duration = float | timedelta | str
 TenantId = str | int | UUID
 Key = TenantId | tuple[TenantId | None, ...]
@@ -21,18 +23,6 @@ MAX_TENANT_BYTES = 256
 MAX_DURATION_S = 100 * 365 * 86400
 MAX_AMOUNT = 1e13
 
-_SECONDS = {
-    name: seconds
-    for seconds, names in {
-        0.001: "ms msec msecs milli millis millisecond milliseconds",
-        1: "s sec secs second seconds",
-        60: "m min mins minute minutes",
-        3600: "h hr hrs hour hours",
-        86400: "d day days",
-        604800: "w week weeks",
-    }.items()
-    for name in names.split()
-}
 _PERIODS: dict[str, Period] = {
     **dict.fromkeys(("h", "hr", "hour"), "hour"),
     **dict.fromkeys(("d", "day"), "day"),
@@ -44,9 +34,6 @@ _BYTES = {"": 1, "b": 1} | {
     for suffix, base in (("b", 1000), ("ib", 1024))
 }
 
-# A separator must group by three, so that the decimal comma in "1,5" is an error and never 15.
-_NUMBER = r"(?:[1-9]\d{0,2}(?:[,_' ]\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d*)?|\.\d+)(?:e[+-]?\d+)?"
-_PART = re.compile(rf"({_NUMBER}) ?([a-z]+)(?:,? )?")
 _PER = re.compile(rf"({_NUMBER}) ?(?:/|per ) ?(.+)")
 
 
@@ -69,14 +56,6 @@ class Quota:
         return f"{self.count:.14g}/{self.period}"
 
 
-def _tidy(text: str) -> str:
-    return " ".join(text.lower().split())
-
-
-def _digits(text: str) -> float:
-    return float(re.sub(r"[,_' ]", "", text))
-
-
 def parse_number(value: object) -> float:
     """A finite number, which may be in quotes and have thousands separators."""
     if isinstance(value, str) and re.fullmatch(f"[+-]?{_NUMBER}", _tidy(value)):
@@ -86,15 +65,6 @@ def parse_number(value: object) -> float:
     if abs(value) > MAX_AMOUNT:
         raise ValueError(f"{value!r} is too large; the most is {MAX_AMOUNT:g}")
     return value
-
-
-def _seconds_in(text: str) -> float | None:
-    if re.fullmatch(_NUMBER, text):
-        return _digits(text)
-    parts = _PART.findall(text)
-    if not parts or _PART.sub("", text) or any(unit not in _SECONDS for _, unit in parts):
-        return None
-    return sum(_digits(amount) * _SECONDS[unit] for amount, unit in parts)
 
 
 def parse_duration(value: object) -> float:

@@ -297,8 +297,50 @@ def test_a_pushback_takes_either_form_of_retry_after():
         None,
     ]
     assert pickle.loads(pickle.dumps(Pushback(2, "llm"))).resource == "llm"
-    with pytest.raises(ValueError, match="seconds or an HTTP date, not 'soon'"):
-        Pushback("soon")
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        ("6m0s", 360),
+        ("250ms", 0.25),
+        (b"7", 7),
+        (timedelta(minutes=2), 120),
+        (timedelta(seconds=-1), 0),
+        *((text, None) for text in ("", "soon", "-1", "2, 2", "120,120", "nan", "1e999s")),
+        pytest.param("9" * 5000, None, id="long"),
+        ("Sun, 06 Nov 99999999999999999999 08:49:37 GMT", None),
+    ],
+)
+def test_no_retry_after_header_makes_a_pushback_raise(caplog, given, seconds):
+    assert Pushback(given).retry_after == seconds
+    assert ("pauses for the default" in caplog.text) == (seconds is None)
+
+
+@pytest.mark.parametrize(
+    ("given", "is_blamed"),
+    [("1800000000", True), (7200, False), ("Fri, 01 Jan 2100 00:00:00 GMT", False)],
+)
+def test_only_a_unix_time_is_called_one(broker, task, caplog, given, is_blamed):
+    def push_back(*_):
+        raise pickle.loads(pickle.dumps(Pushback(given)))
+
+    task(push_back, resource="host").delay()
+    broker.run()
+    assert "capped" in caplog.text and ("Unix time" in caplog.text) == is_blamed
+
+
+def test_a_pushback_is_logged_without_its_key(broker, task, caplog):
+    def push_back(*_):
+        raise Pushback(30, resource="host")
+
+    caplog.set_level("INFO", "fairqueue")
+    job = task(push_back, resource=["a", Use("host", "key")])
+    sent = job.delay(key="secret")
+    broker.run()
+    assert [record.message for record in caplog.records if record.name == "fairqueue"] == [
+        f"Task {job.name}[{sent.id}] pushed back, asking resource 'host' to wait 30s"
+    ]
 
 
 def test_a_pushback_of_a_unix_time_is_capped_and_logged(fq, broker, task, caplog):

@@ -13,7 +13,7 @@ from celery import exceptions
 from fairqueue._broker.leasing import Ending, Outcome
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._errors import Pushback
-from fairqueue._limits.outcomes import detail_of, outcome_of
+from fairqueue._limits.outcomes import detail_of, log_pushback, outcome_of
 from fairqueue._policy.model import Policy
 
 _TAG_PREFIX = "fq:"
@@ -41,6 +41,8 @@ def ending_of(error: BaseException, stored: StoredTask, policy: Policy) -> tuple
     """The outcome and the detail for a task that raised, and that Celery has not requeued."""
     outcome = next((name for kind, name in _OUTCOMES if isinstance(error, kind)), None)
     resources = [copy.resource for copy in stored.copies]
+    if isinstance(error, Pushback):
+        log_pushback(f"{stored.name}[{stored.task_id}]", error, resources, policy)
     return outcome or outcome_of(error), detail_of(error, resources, policy)
 
 
