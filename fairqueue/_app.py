@@ -20,7 +20,7 @@ from fairqueue._celery.current import Current
 from fairqueue._celery.fan_out.run import Run, open_run
 from fairqueue._celery.fan_out.start import start_run
 from fairqueue._celery.flow import KeyFrom, Resources, Use, check_use
-from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options
+from fairqueue._celery.options import Deadline, TaskCatalogue, parse_options, warn_of_near_misses
 from fairqueue._celery.publishing.publisher import Publisher
 from fairqueue._celery.publishing.revoking import store_revokes
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
@@ -109,6 +109,7 @@ class FairQueue:
             # A command that tolerates a broken policy reports missing resources by itself.
             checked = options | {"resource": None} if self._source.is_tolerant else options
             parse_options(function.__name__, signature, checked, self._broker.policy())
+            warn_of_near_misses(function.__name__, options)
             return self._app.task(**options)(function)
 
         return decorate(*function) if function else decorate
@@ -148,6 +149,11 @@ class FairQueue:
         timeout: units.Duration | None = None,
     ) -> Slot:
         """Holds a slot of the resource, or of one key's copy, for a `with` or an `async with`."""
+        if not isinstance(resource, str):
+            raise TypeError(
+                f'fq.slot takes a resource\'s name, as in fq.slot("llm", key=..., tokens=...), '
+                f"not {resource!r}"
+            )
         check_use(self._broker.policy(), Use(resource, tokens=tokens))
         copy, amount = (
             self._copy(resource, key),
@@ -202,20 +208,27 @@ class FairQueue:
 
     def set_resource(self, name: str, key: units.Key | None = None, **keys: Any) -> None:
         """Overrides the resource's keys, or those of one key's copy. `None` removes an override."""
-        copy, layer = self._copy(name, key), parse_resource_override(keys)
+        copy, layer = self._copy_to_change(name, key), parse_resource_override(keys)
         if not self._is_eager():
             unset = [one for one, value in keys.items() if value is None]
             resources.set_override(self._broker, copy, layer, unset)
 
     def reset_resource(self, name: str, key: units.Key | None = None) -> None:
         """Removes that override, and clears any pushback, slowed rate and open breaker."""
-        copy = self._copy(name, key)
+        copy = self._copy_to_change(name, key)
         if not self._is_eager():
             resources.reset(self._broker, copy)
 
     def _copy(self, resource: str, key: units.Key | None) -> Copy:
         self._broker.policy()._resource(resource)
         return Copy(resource, units.parse_key(key))
+
+    def _copy_to_change(self, resource: str, key: units.Key | None) -> Copy:
+        copy = self._copy(resource, key)
+        # An empty variable must not widen a change to the whole resource.
+        if key is not None and not copy.key:
+            raise ValueError("a key cannot be empty; leave it out for the whole resource")
+        return copy
 
     def _is_eager(self) -> bool:
         """Then nothing is limited, and Redis is not needed."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import logging
 from collections.abc import Callable, Collection, Mapping
@@ -24,7 +25,9 @@ KEYWORDS = (
     "resource", "ordered_by", "unique_by", "debounce", "max_debounce",
 )  # fmt: skip
 # These have a meaning only beside the others.
-_NEEDED_BESIDE = {"debounce": ("unique_by",), "max_debounce": ("unique_by", "debounce")}
+_NEEDED_BESIDE = {"debounce": ("unique_by", "deadline"), "max_debounce": ("unique_by", "debounce")}
+# A decorator could have these for its own ends before they were ours. `fq.task` checks them itself.
+_MAY_BE_OWN = ("ordered_by", "unique_by", "debounce", "max_debounce")
 _NO_FLOW = FlowOptions()
 Deadline = units.Duration | datetime
 
@@ -143,6 +146,22 @@ def parse_options(
     return TaskOptions(**parsed, flow=FlowOptions(task_name, **flow) if flow else _NO_FLOW)
 
 
+def warn_of_near_misses(task_name: str, given: Mapping[str, Any]) -> None:
+    """Celery takes any option, so a misspelt keyword would do nothing, and in silence."""
+    for option in given:
+        if option in KEYWORDS or hasattr(given.get("base"), option):
+            continue
+        if option in ("key_from", "tokens") and given.get("resource"):
+            likely = f"resource=Use(NAME, {option}=...)"
+        elif close := difflib.get_close_matches(option, KEYWORDS, n=1, cutoff=0.8):
+            likely = f"{close[0]}="
+        else:
+            continue
+        logger.warning(
+            "task %s: %s= means nothing to fairqueue; did you mean %s?", task_name, option, likely
+        )
+
+
 def _to_models(task: Any, signature: inspect.Signature) -> Any:
     if (convert := model_converter(task)) is None:
         return None
@@ -215,7 +234,9 @@ class TaskCatalogue:
         if not given:
             return self._NONE
         signature, policy = inspect.signature(task.run), self._policy()
-        for keyword in [key for key in given if not _is_from_decorator(task, key)]:
+        for keyword in [
+            key for key in given if key in _MAY_BE_OWN or not _is_from_decorator(task, key)
+        ]:
             try:
                 checked = (keyword, *_NEEDED_BESIDE.get(keyword, ()))
                 parse_options(task.name, signature, {k: given.get(k) for k in checked}, policy)

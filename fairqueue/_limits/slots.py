@@ -15,7 +15,7 @@ from typing import TypeVar
 
 from redis import RedisError
 
-from fairqueue._broker import limits
+from fairqueue._broker import limits, resources
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Outcome
 from fairqueue._broker.names import Copy
@@ -28,6 +28,12 @@ from fairqueue._process import PerProcess
 
 logger = logging.getLogger("fairqueue")
 T = TypeVar("T")
+# By the obstacles of `lua/resources/offers.lua`.
+_LACKED = {
+    "tokens": "had no tokens to spare",
+    "rate": "had no start to spare in its rate",
+    "stop": "did not reopen after a pushback or an open breaker",
+}
 
 
 def _to_its_end(call: Callable[[], T]) -> asyncio.Future[T]:
@@ -213,11 +219,21 @@ class Slot:
             return number / 1000
         left_s = self._asked_at + self._timeout_s - time.monotonic()
         if left_s <= 0:
-            raise self._refusal("slot_timeout", f"had no free slot within {self._timeout_s:g}s")
+            raise self._refusal(
+                "slot_timeout", f"{self._lacked(self._keeper)} within {self._timeout_s:g}s"
+            )
         return min(left_s, number / 1000)
 
+    def _lacked(self, keeper: SlotKeeper) -> str:
+        try:
+            (copy,) = resources.read_copies(keeper.broker, [self._copy])
+        except (RedisError, OSError):
+            return "gave no turn"
+        return _LACKED.get(copy.obstacle or "", "had no free slot")
+
     def _refusal(self, reason: str, what: str) -> Overloaded:
-        message = f"resource {self._copy.resource!r} {what}"
+        key = f"key {self._copy.key!r} of " if self._copy.key else ""
+        message = f"{key}resource {self._copy.resource!r} {what}"
         return Overloaded(message, reason=reason, retry_after=with_jitter(1))
 
     def _leave(self, outcome: Outcome, error: BaseException | None = None) -> None:

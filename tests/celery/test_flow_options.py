@@ -112,6 +112,10 @@ def test_a_later_step_whose_key_cannot_be_computed_still_runs(broker, task, capl
     assert "ordered_by: a key is a str" in caplog.text
 
 
+def plain(key):
+    return key
+
+
 def test_flow_keywords_belong_on_the_task(broker, task):
     with pytest.raises(TypeError, match="ordered_by cannot be set on a call"):
         task().apply_async(ordered_by="x")
@@ -124,6 +128,47 @@ def test_a_base_class_may_set_them_or_mean_something_else(broker, task, caplog):
     assert job.delay(key=1).id == job.delay(key=1).id
     task(base=type("Own", (Task,), {"debounce": 5})).delay()
     assert len(broker.run()) == caplog.text.count("the class's own") == 1
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"debounce": 10},
+        {"unique_by": ["nope"], "max_debounce": "long"},
+        {"ordered_by": "-created"},
+    ],
+)
+def test_another_decorator_may_mean_something_else_too(app, broker, caplog, own):
+    job = app.task(name="job", shared=False, **own)(plain)
+    job.delay(1), job.delay(1)
+    assert len(broker.run()) == 2
+    assert caplog.text.count("the class's own") == len(own)
+
+
+@pytest.mark.parametrize(
+    ("options", "likely"),
+    [
+        ({"order_by": "key"}, "ordered_by="),
+        ({"unique": True}, "unique_by="),
+        ({"resource": "host", "key_from": "key"}, "resource=Use(NAME, key_from=...)"),
+        ({"resource": "llm", "tokens": 5}, "resource=Use(NAME, tokens=...)"),
+        ({"retry_backoff": True, "max_retries": 1, "tokens": 5}, None),
+        ({"base": type("Own", (Task,), {"unique": False}), "unique": True}, None),
+    ],
+)
+def test_a_near_miss_of_a_keyword_is_warned_of(app, task, caplog, options, likely):
+    task(**options)
+    app.task(shared=False, **options)(plain)
+    hints = [message.partition("did you mean ")[2] for message in caplog.messages]
+    assert hints == ([f"{likely}?"] if likely else [])
+
+
+@pytest.mark.parametrize("key", ["", (), (None, "")])
+def test_an_empty_key_does_not_change_the_whole_resource(fq, key):
+    with pytest.raises(ValueError, match="cannot be empty"):
+        fq.set_resource("host", key=key, limit=9)
+    with pytest.raises(ValueError, match="cannot be empty"):
+        fq.reset_resource("host", key=key)
 
 
 def test_equal_arguments_merge_however_they_are_passed(broker, task):

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from fairqueue import Overloaded, PolicyError, Pushback
+from fairqueue import Overloaded, PolicyError, Pushback, Use
 from fairqueue._limits.outcomes import outcome_of
 from tests.support.waiting import wait_for
 
@@ -80,8 +80,27 @@ def test_a_holders_pushback_closes_the_gate(gate):
     fq = gate(limit=5)
     with pytest.raises(Pushback), fq.slot("llm"):
         raise Pushback(retry_after=600)
-    with pytest.raises(Overloaded), fq.slot("llm", timeout=0):
+    with pytest.raises(Overloaded, match="a pushback"), fq.slot("llm", timeout=0):
         pass
+
+
+@pytest.mark.parametrize(
+    ("keys", "words"),
+    [({"limit": 1}, "had no free slot"), ({"rate": "1/h"}, "had no start"), ({}, "had no tokens")],
+)
+def test_a_timeout_names_the_key_and_what_it_lacked(gate, keys, words):
+    fq = gate(tokens="100/h", **keys)
+    with (
+        fq.slot("llm", key="a", tokens=0 if keys else 50),
+        pytest.raises(Overloaded, match=f"key 'a' of resource 'llm' {words}"),
+        fq.slot("llm", key="a", timeout=0),
+    ):
+        pass
+
+
+def test_a_slot_takes_a_name_and_not_a_use(gate):
+    with pytest.raises(TypeError, match="takes a resource's name"):
+        gate(limit=1).slot(Use("llm"))
 
 
 def test_async_callers_share_the_limit(world, gate):
