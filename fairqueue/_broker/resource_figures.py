@@ -27,12 +27,15 @@ def _breaker(copy: CopyState) -> stats.BreakerState:
 def of_copy(copy: CopyState) -> stats.CopyStats:
     rate, tokens, state = copy.rules.get("per_second"), copy.rules.get("tokens"), copy.state
     share = state.get("token_share", 1)
+    tokens_a_second = tokens[0] / tokens[1] * 1000 * share if tokens else 0
+    repaid = max(0, copy.now_ms - state.get("balance_at", 0)) / 1000 * tokens_a_second
     return stats.CopyStats(
         limit=copy.limit,
         in_use=copy.in_use,
         waiting_callers=copy.waiting_callers,
         rate=min(rate, state.get("per_second", rate)) if rate else None,
-        tokens=tokens[0] / tokens[1] * 1000 * share if tokens else None,
+        tokens=tokens_a_second or None,
+        token_debt=max(0, -state.get("balance", 0) - repaid) if tokens else 0,
         pushed_back_for=copy.seconds_until(state.get("pushed_until", 0)),
         breaker=_breaker(copy),
         held_tenants=copy.held_tenants,

@@ -104,6 +104,8 @@ class CopyState(NamedTuple):
     held_tenants: int
     obstacle: str | None
     account: dict[str, Any] | None
+    # Not from the script: the copy's own override, for a reader that has looked it up.
+    override: dict[str, Any] | None = None
 
     def seconds_until(self, at_ms: float) -> float:
         return max(0, at_ms - self.now_ms) / 1000

@@ -121,6 +121,8 @@ class CopyStats(_Figures):
     # Starts and tokens a second.
     rate: float | None
     tokens: float | None
+    # The tokens that it owes. No call starts until its rate has paid them.
+    token_debt: float
     pushed_back_for: float
     breaker: BreakerState
     # Those whose work it holds back alone, for their own failures or pushbacks.

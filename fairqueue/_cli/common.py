@@ -78,17 +78,17 @@ def flags_for(model: type[BaseModel]) -> list[click.Option]:
 
 
 def given_keys(
-    pairs: Iterable[str], flags: Mapping[str, str | None], *, example: str
+    pairs: Iterable[str], flags: Mapping[str, str | None], *, example: str, noun: str = "key"
 ) -> dict[str, str | None]:
     """The keys that were given as KEY=VALUE or as flags. An empty value is None."""
     given = {key: value for key, value in flags.items() if value is not None}
     for pair in pairs:
         key, equals, value = pair.partition("=")
         if not equals:
-            raise click.UsageError(f"{pair!r} is not KEY=VALUE, such as {example}.")
+            raise click.UsageError(f"{pair!r} is not {noun.upper()}=VALUE, such as {example}.")
         given[key.strip().replace("-", "_")] = value
     if not given:
-        raise click.UsageError(f"Give a key to set, such as {example}.")
+        raise click.UsageError(f"Give a {noun} to set, such as {example}.")
     return {key: value or None for key, value in given.items()}
 
 

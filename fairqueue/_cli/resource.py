@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 import click
@@ -22,17 +23,19 @@ from fairqueue._cli.common import (
     print_json,
 )
 from fairqueue._policy import units
+from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import ResourceOverride, parse_resource_override
-from fairqueue.monitoring._obstacles import name_of
+from fairqueue.monitoring._obstacles import _command, debt_of, name_of
 from fairqueue.monitoring._words import counted
 
 _SHOWN, _MOST_SHOWN = 10, 1000
 _ADAPTIVE_KEYS = {"adaptive", "min_limit", "max_limit", "slow"}
+_DURATIONS = {"max_pushback", "slow", "window", "cooldown"}
 
 
 def _valid_key(text: str) -> str:
     # An empty shell variable must not widen a change to the whole resource.
-    if (parsed := units.parse_key(text)) is None:
+    if (parsed := units.read_key(text)) is None:
         raise ValueError("a key cannot be empty; leave --key out for the whole resource")
     return parsed
 
@@ -42,12 +45,23 @@ _key_option = click.option(
 )
 
 
-def _value(value: object) -> str:
+def _value(value: object, setting: str = "") -> str:
     if isinstance(value, dict):
-        return " ".join(f"{key}={_value(it)}" for key, it in value.items())
+        return " ".join(f"{key}={_value(it, key)}" for key, it in value.items())
+    if setting in _DURATIONS and isinstance(value, int | float):
+        size, unit = (1, "s") if value % 60 else (60, "m") if value % 3600 else (3600, "h")
+        return f"{value / size:.14g}{unit}"
     if isinstance(value, bool | list):
         return json.dumps(value)
     return f"{value:.14g}" if isinstance(value, float) else str(value)
+
+
+def _pairs(override: dict[str, Any], prefix: str = "") -> str:
+    """As `resource set` takes them."""
+    return " ".join(
+        _pairs(it, f"{key}.") if isinstance(it, dict) else f"{prefix}{key}={_value(it, key)}"
+        for key, it in override.items()
+    )
 
 
 def _settings(broker: Broker, copy: Copy) -> dict[str, tuple[Any, str]]:
@@ -60,6 +74,25 @@ def _settings(broker: Broker, copy: Copy) -> dict[str, tuple[Any, str]]:
         "key's override": resources.read_override(broker, copy) if copy.key else {},
     }
     return {key: (it, source) for source, layer in layers.items() for key, it in layer.items()}
+
+
+def _periods(broker: Broker, copy: Copy) -> dict[str, float]:
+    """Of its rates, as they were written."""
+    rates = {
+        key: it for key, (it, _) in _settings(broker, copy).items() if key in ("rate", "tokens")
+    }
+    return {key: units.parse_rate(it).period_s for key, it in rates.items() if it != UNLIMITED}
+
+
+def _title(copy: Copy) -> str:
+    name = name_of(copy)
+    return name[0].upper() + name[1:]
+
+
+def _print_debts(found: Mapping[Copy, CopyStats]) -> None:
+    lines = [f"{_title(copy)} {debt}." for copy, it in found.items() if (debt := debt_of(it))]
+    if lines:
+        click.echo("\n".join(["", *lines]))
 
 
 def _print_overrides(overrides: resources.Overrides) -> None:
@@ -91,7 +124,9 @@ def _print_all(broker: Broker, most: int, as_json: bool) -> None:
         figures = {name: resource.model_dump() for name, resource in found.items()}
         print_json({"resources": figures} | _listed(overrides))
         return
-    tables.console().print(tables.resources(found) if found else "The policy has no resource.")
+    table = tables.resources(found, {name: _periods(broker, Copy(name)) for name in found})
+    tables.console().print(table if found else "The policy has no resource.")
+    _print_debts({Copy(name): figures for name, figures in found.items()})
     _print_overrides(overrides)
 
 
@@ -130,18 +165,21 @@ def _print_one(broker: Broker, copy: Copy, most: int = 0, as_json: bool = False)
             found |= _listed(overrides)
         print_json(found)
         return
-    console, title = tables.console(), name_of(copy)
-    click.echo(title[0].upper() + title[1:])
-    rows = ((key, _value(value), source) for key, (value, source) in settings.items())
+    console = tables.console()
+    click.echo(_title(copy))
+    rows = ((key, _value(value, key), source) for key, (value, source) in settings.items())
     console.print(tables.table("SETTING VALUE FROM", rows, words=(0, 1, 2)), "", sep="\n")
     if isinstance(figures, ResourceStats):
-        console.print(tables.resources({name: figures}))
+        console.print(tables.resources({name: figures}, {name: _periods(broker, copy)}))
     else:
         keys = {str(copy.key): figures}
     if keys:
         if not copy.key:
             click.echo()
-        console.print(tables.copies("KEY", keys))
+        paced = (key for key, it in keys.items() if it.rate or it.tokens)
+        periods = {key: _periods(broker, Copy(name, key)) for key in paced}
+        console.print(tables.copies("KEY", keys, periods))
+    _print_debts({copy: figures} | {Copy(name, key): it for key, it in keys.items()})
     _print_overrides(overrides)
     if held:
         names = ", ".join(map(repr, held)) + (", ..." if figures.held_tenants > len(held) else "")
@@ -197,7 +235,9 @@ def set_keys(name: str, key: str | None, pairs: tuple[str, ...], **options: str 
 
     Give each as limit=4 or as --limit 4. An empty value removes that setting's override.
     """
-    given = given_keys(pairs, options, example="limit=4")
+    given = given_keys(pairs, options, example="limit=4", noun="setting")
+    if "key" in given:
+        raise click.UsageError("key is not a setting. For one key's copy, write --key KEY limit=4.")
     broker, copy = fair_queue()._broker, Copy(name, key)
     keys = _with_breaker_table(given, _settings(broker, copy)["breaker"][0])
     # Not through `set_resource`, which writes nothing for an app in eager mode.
@@ -218,10 +258,15 @@ def reset(name: str, key: str | None) -> None:
     Without --key it clears those of every key too, but the keys' own overrides stay.
     """
     broker, copy = fair_queue()._broker, Copy(name, key)
-    if name not in broker.policy().resources and resources.read_override(broker, copy):
+    removed = resources.read_override(broker, copy)
+    if name not in broker.policy().resources and removed:
         resources.reset(broker, copy)
         click.echo(f"Removed the override of {name_of(copy)}, which the policy no longer has.")
+        click.echo(f"It was: {_pairs(removed)}")
         return
     broker.policy()._resource(name)
     resources.reset(broker, copy)
+    if removed:
+        again = _command("set", copy, f" {_pairs(removed)}")
+        click.echo(f"Removed the override of {name_of(copy)}. To set it again: {again}\n")
     _print_one(broker, copy)

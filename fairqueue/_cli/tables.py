@@ -17,12 +17,15 @@ from fairqueue._broker.stats import (
     Stats,
     TenantStats,
 )
+from fairqueue._policy.units import Rate
 from fairqueue.monitoring._lateness import findings, lacks_worker
 from fairqueue.monitoring._shares import Shares, weighted_shares
 from fairqueue.monitoring._words import counted, printable, span
 
 _STYLES = {"page": "bold red", "ticket": "yellow", "ok": "yellow"}
 _NAME_WIDTH = 48
+# For a row's name, the seconds in the period of its "rate" and of its "tokens".
+Periods = Mapping[str, Mapping[str, float]]
 
 
 def console() -> Console:
@@ -148,18 +151,29 @@ def _tokens(per_second: float | None) -> str:
     return f"{per_minute / size:g}{unit}/min"
 
 
-def copies(heading: str, found: Mapping[str, CopyStats], **more: Sequence[int]) -> Table:
+def _pace(copy: CopyStats, setting: str, periods: Mapping[str, float]) -> str:
+    per_second = copy.rate if setting == "rate" else copy.tokens
+    if per_second and (period_s := periods.get(setting)):
+        return str(Rate(round(per_second * period_s, 2), period_s))
+    return f"{per_second:.3g}/s" if per_second and setting == "rate" else _tokens(per_second)
+
+
+def copies(
+    heading: str, found: Mapping[str, CopyStats], periods: Periods | None, **more: Sequence[int]
+) -> Table:
     """`more` has further columns. Those, and others that few need, are left out if empty."""
+    periods = periods or {}
     counts = {**more, "HELD": [copy.held_tenants for copy in found.values()]}
     columns = {name: list(map(_count, column)) for name, column in counts.items() if any(column)}
     if any(copy.tokens for copy in found.values()):
-        columns = {"TOKENS": [_tokens(copy.tokens) for copy in found.values()]} | columns
+        tokens = [_pace(copy, "tokens", periods.get(name, {})) for name, copy in found.items()]
+        columns = {"TOKENS": tokens} | columns
     rows = (
         (
             name,
             str(copy.in_use),
             _limit(copy),
-            f"{copy.rate:.3g}/s" if copy.rate else "-",
+            _pace(copy, "rate", periods.get(name, {})),
             str(copy.waiting_callers),
             span(copy.pushed_back_for) if copy.pushed_back_for else "-",
             Text(copy.breaker, "" if copy.breaker == "closed" else "bold red"),
@@ -170,9 +184,9 @@ def copies(heading: str, found: Mapping[str, CopyStats], **more: Sequence[int]) 
     return table(f"{heading} USED LIMIT RATE WAITING PUSHBACK BREAKER {' '.join(columns)}", rows)
 
 
-def resources(found: Mapping[str, ResourceStats]) -> Table:
+def resources(found: Mapping[str, ResourceStats], periods: Periods | None = None) -> Table:
     busy, stopped = [r.busy_keys for r in found.values()], [r.stopped_keys for r in found.values()]
-    return copies("RESOURCE", found, KEYS=busy, STOPPED=stopped)
+    return copies("RESOURCE", found, periods, KEYS=busy, STOPPED=stopped)
 
 
 def _waiting(stats: Stats) -> Iterator[Text]:

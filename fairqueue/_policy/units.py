@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import math
 import re
@@ -171,6 +172,14 @@ def parse_key(value: object) -> str | None:
     if len(parts) == 1 or not any(parts):
         return next(iter(parts), None)
     return _parse_id(json.dumps(parts, ensure_ascii=False, separators=(",", ":")), "a key")
+
+
+def read_key(text: str) -> str | None:
+    """A key as it is typed in a command, where a JSON list stands for a tuple."""
+    if text.startswith("["):
+        with contextlib.suppress(TypeError, ValueError, RecursionError):
+            return parse_key(json.loads(text))
+    return parse_key(text)
 
 
 Importance = Literal["bulk", "normal", "interactive", "critical"]

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+import json
+import math
 import shlex
 
 from fairqueue._broker.names import Copy
 from fairqueue._broker.resource_figures import of_copy
 from fairqueue._broker.resources import CopyState
-from fairqueue._broker.stats import Wait
-from fairqueue.monitoring._words import span
+from fairqueue._broker.stats import CopyStats, Wait
+from fairqueue._policy.units import read_key
+from fairqueue.monitoring._words import counted, span
 
 _AHEAD = {
     "running": "is running",
@@ -21,13 +24,25 @@ def _word(text: str, placeholder: str) -> str:
     return shlex.quote(text) if text.isprintable() else placeholder
 
 
+def _typed(key: str) -> str:
+    """Text that only looks like a tuple's key goes in a list of its own."""
+    return key if read_key(key) == key else json.dumps([key], ensure_ascii=False)
+
+
 def _command(verb: str, copy: Copy, rest: str = "") -> str:
-    key = f" --key {_word(copy.key, 'KEY')}" if copy.key else ""
+    key = f" --key {_word(_typed(copy.key), 'KEY')}" if copy.key else ""
     return f"`fairqueue resource {verb} {_word(copy.resource, 'NAME')}{key}{rest}`"
 
 
 def name_of(copy: Copy) -> str:
     return f"{f'key {copy.key!r} of ' if copy.key else ''}resource {copy.resource!r}"
+
+
+def debt_of(figures: CopyStats) -> str | None:
+    if not (figures.tokens and figures.token_debt):
+        return None
+    owed = counted(math.ceil(figures.token_debt), "token")
+    return f"owes {owed}, which will take about {span(figures.token_debt / figures.tokens)}"
 
 
 def _stop(copy: CopyState) -> str | None:
@@ -58,7 +73,8 @@ def _shortage(copy: CopyState, is_paced: bool) -> tuple[str, str] | None:
         allowed = (
             f"{figures.tokens * 60:,.0f}" if figures.tokens > 1 else f"{figures.tokens * 60:.3g}"
         )
-        return f"which is out of tokens (it allows {allowed} a minute)", "tokens=N/min"
+        debt = f" and {owes}" if (owes := debt_of(figures)) else ""
+        return f"which is out of tokens (it allows {allowed} a minute){debt}", "tokens=N/min"
     if is_paced and figures.rate:
         return f"which allows {figures.rate:.3g} starts a second", "rate=N/s"
     return None
@@ -67,7 +83,8 @@ def _shortage(copy: CopyState, is_paced: bool) -> tuple[str, str] | None:
 def closed_copy(name: Copy, copy: CopyState, *, is_paced: bool) -> str | None:
     """None if nothing closes it. Its rates count only if the caller knows that it `is_paced`."""
     if stop := _stop(copy):
-        return f"{name_of(name)}, {stop}. To clear that: {_command('reset', name)}."
+        also = ", which also removes its override" if copy.override else ""
+        return f"{name_of(name)}, {stop}. To clear that: {_command('reset', name)}{also}."
     if shortage := _shortage(copy, is_paced):
         state, key = shortage
         return f"{name_of(name)}, {state}. To allow more: {_command('set', name, f' {key}')}."
@@ -98,7 +115,10 @@ def of_wait(wait: Wait, copies: dict[Copy, CopyState]) -> str:
     if wait.cause == "debounce":
         return "a debounce to end: each further call puts the start off, up to max_debounce."
     if wait.cause == "pushback":
-        return "another try, having been put off by a pushback."
+        return (
+            "another try, having been put off by a pushback. Its resource's max_pushback (by "
+            "default an hour) bounds that wait, and `fairqueue resource reset` does not end it."
+        )
     keyword = "ordered_by" if wait.cause == "order" else "unique_by"
     if not wait.ahead:
         state = "waiting or to be retried" if wait.held else "running"

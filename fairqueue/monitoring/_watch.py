@@ -8,7 +8,7 @@ from typing import Protocol
 from fairqueue._broker import admin, inspector, policies, records, resource_figures, waits
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy
-from fairqueue._broker.resources import CopyState
+from fairqueue._broker.resources import CopyState, read_override
 from fairqueue._broker.stats import Stats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._transport.server import KombuServer
@@ -48,7 +48,9 @@ class Watch:
         named = {copy.resource for copy in needed}
         needed += [Copy(name) for name in figures.resources if name not in named]
         return {
-            copy: resource_figures.read_copy(broker, copy, tenant)
+            copy: resource_figures.read_copy(broker, copy, tenant)._replace(
+                override=read_override(broker, copy)
+            )
             for copy in dict.fromkeys(needed)
             if copy.resource in known
         }

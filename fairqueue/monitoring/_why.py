@@ -32,6 +32,8 @@ class _Part(NamedTuple):
     words: str
     tasks: int
     is_held: bool = False
+    # It sums up the keys that no other part names.
+    is_rest: bool = False
 
 
 def _own_limit(tenant: TenantStats, settings: TenantPolicy) -> str:
@@ -88,7 +90,13 @@ def _queued_parts(
 ) -> list[_Part]:
     """What matters most comes first: work that ages, a resource, and then the most tasks."""
     parts = [
-        _Part(wait.cause, _obstacles.of_wait(wait, copies), wait.tasks, wait.held)
+        _Part(
+            wait.cause,
+            _obstacles.of_wait(wait, copies),
+            wait.tasks,
+            wait.held,
+            is_rest=not (wait.resource or wait.ahead),
+        )
         for wait in tenant.waits
         if wait.cause not in _SCHEDULED
     ]
@@ -105,6 +113,7 @@ def _told(parts: list[_Part], age_s: float) -> str:
     tasks = counted(sum(part.tasks for part in parts), "task")
     if len(parts) == 1:
         return f"{tasks}{age} waiting for {parts[0].words}"
+    parts = sorted(parts, key=lambda it: it.is_rest)
     lines = (f"\n  {p.tasks:,}{' held,' if p.is_held else ''} for {p.words}" for p in parts)
     return f"{tasks}{age} waiting:{''.join(lines)}"
 

@@ -51,7 +51,9 @@ def test_a_key_that_has_pushed_back_holds_only_its_own_work(desk):
     desk.start(8)
     desk.now += 10
     assert "key 'a' of resource 'host', which has pushed back for another 20s" in desk.why()[1]
-    assert "`fairqueue resource reset host --key a`" in desk.why()[1]
+    assert "`fairqueue resource reset host --key a`." in desk.why()[1]
+    desk.fq.set_resource("host", key="a", limit=2)
+    assert "--key a`, which also removes its override." in desk.why()[1]
     assert row(desk.run("status"), "acme")[-1] == "held"
     assert "holds 4 tasks by a pushback or a breaker" in desk.run("check")
     desk.send("acme")
@@ -128,6 +130,7 @@ def test_order(desk):
     _, message = desk.why()
     assert "3 held, for an earlier task with ordered_by key 'a', which waits to retry" in message
     assert "1 for another try, having been put off by a pushback" in message
+    assert "max_pushback" in message
     queue = desk.fleet.queue()
     assert queue.waiting == {"order": 3, "unique": 0, "resource": 0, "debounce": 0, "pushback": 1}
     assert (queue.held, queue.oldest_age, queue.tenants["acme"].oldest_age) == (3, 0, 0)
@@ -165,7 +168,8 @@ def test_many_keys_are_summed_up_and_add_no_series(desk):
         send(job, 2, f"k{number}")
     desk.start(8)
     assert set(samples(desk.scrape())) == series and "first" not in desk.scrape()
-    assert desk.why()[1].count("\n") == 4 and "5 for other resources or keys" in desk.why()[1]
+    assert desk.why()[1].count("\n") == 4
+    assert desk.why()[1].endswith("5 for other resources or keys.")
 
 
 def test_many_tenants_with_many_keys_are_all_read(desk):

@@ -1,7 +1,11 @@
 """`fairqueue resource`."""
 
+import json
+import shlex
+
 import pytest
 
+from fairqueue import Use
 from fairqueue._broker import resource_figures, resources
 from tests.cli.test_flow import BY_HOST, arrange, send
 from tests.cli.test_reading import row
@@ -47,6 +51,43 @@ def test_the_figures_are_those_in_force(desk):
     desk.run("resource", "reset", "host")
     host = desk.fq.stats().resources["host"]
     assert (host.limit, host.rate, host.tokens, host.pushed_back_for) == (2, 10, None, 0)
+
+
+@pytest.mark.parametrize("key", [None, "a b", ("eu", 42), '["eu", 42]', "[]"])
+def test_reset_gives_the_command_that_sets_the_override_again(desk, key):
+    arrange(desk)
+    keys = {"rate": "5/10s", "tokens": "unlimited", "max_pushback": 90.5}
+    desk.fq.set_resource("host", key, limit=8, breaker={"cooldown": "2m"}, **keys)
+    before = resources.overrides(desk.broker)
+    which = ["--key", json.dumps(key if isinstance(key, tuple) else [key])] if key else []
+    command = desk.run("resource", "reset", "host", *which).split("`")[1]
+    assert "Removed" not in desk.run("resource", "reset", "host", *which)
+    assert resources.overrides(desk.broker) == {}
+    desk.run(*shlex.split(command)[1:])
+    assert resources.overrides(desk.broker) == before
+
+
+def test_show_writes_rates_and_times_as_set_takes_them(desk):
+    arrange(desk, {"rate": "100/h", "tokens": "1234567/day"})
+    desk.fq.set_resource("host", "a", rate="5/10s")
+    output = desk.run("resource", "show", "host")
+    assert row(output, "max_pushback")[1] == "1h"
+    for shown in (output, desk.run("resource", "show")):
+        assert {"100/h", "1234567/day"} <= set(row(shown, "host"))
+    assert "5/10s" in row(output, "a")
+
+
+def test_a_debt_of_tokens_is_shown_until_it_is_paid(desk):
+    job = arrange(desk, {"tokens": "6000/min"}, resource=Use("host", "key", tokens=6000))
+    send(job, 2)
+    desk.start(2)
+    desk.now += 10
+    debt = "owes 5,000 tokens, which will take about 50s"
+    assert debt in desk.why()[1]
+    for words in ([], ["--key", "a"]):
+        assert f"Key 'a' of resource 'host' {debt}." in desk.run("resource", "show", "host", *words)
+    desk.now += 50
+    assert "owes" not in desk.run("resource", "show", "host")
 
 
 def test_one_key_of_a_breaker_keeps_the_others(desk):
@@ -101,6 +142,9 @@ def test_the_override_of_a_resource_that_is_gone_can_be_removed(desk):
         (("set", "host", "adaptive=aimd"), 1, "cannot be overridden"),
         (("set", "host", "limit"), 2, "limit=4"),
         (("set", "host"), 2, "limit=4"),
+        (("set", "host", "--key", "a"), 2, "Give a setting"),
+        (("set", "host", "key=a", "limit=1"), 2, "write --key KEY"),
+        (("set", "host", "--key", "[]", "limit=1"), 2, "cannot be empty"),
         (("set", "host", "--key", "", "limit=1"), 2, "cannot be empty"),
         (("reset", "host", "--key", "x" * 300), 2, "256"),
         (("show", "--key", "a"), 2, "Name the key's resource"),
