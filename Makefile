@@ -45,5 +45,6 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.scrape
 	$(BIN)/python -m benchmarks.reload
+	$(BIN)/python -m benchmarks.loop
 	$(BIN)/python -m benchmarks.overload
 	$(BIN)/python -m benchmarks.adaptive

@@ -19,9 +19,10 @@ def account_of(x_api_key: Annotated[str, Header()]) -> str:
 
 
 @api.post("/exports", status_code=202)
-def start_export(account: Annotated[str, Depends(account_of)], rows: int = 1000):
+async def start_export(account: Annotated[str, Depends(account_of)], rows: int = 1000):
     # No `try`: the middleware answers a refusal.
-    return {"id": export.delay(account, rows).id}
+    result = await export.adelay(account, rows)
+    return {"id": result.id}
 
 
 @api.get("/exports/{export_id}", dependencies=[Depends(account_of)])

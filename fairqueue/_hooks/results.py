@@ -6,7 +6,7 @@ import contextlib
 from typing import Any
 
 from celery.backends.base import Backend
-from celery.backends.redis import ResultConsumer
+from celery.backends.redis import RedisBackend, ResultConsumer
 
 from fairqueue._hooks.hook import Hook, Wrap, replace_method
 
@@ -19,6 +19,11 @@ HOOKS = [
     Hook(_CONSUMER, "_pubsub", "A group subscribes to all of its results with one command."),
     Hook(_CONSUMER, "start", "On a frozen Redis it would hold `.delay()` for two minutes."),
     Hook(_CONSUMER, "_reconnect_pubsub", "On a dead Redis it would hold `.delay()` for 20 s."),
+    Hook(
+        "celery.backends.redis:RedisBackend",
+        "on_task_call",
+        "The thread that publishes for `adelay` must not subscribe to the result.",
+    ),
 ]
 
 
@@ -40,6 +45,10 @@ def wrap_subscriptions(*, subscribe: Wrap, unsubscribe: Wrap) -> None:
     """Each is given a method of (consumer, task id)."""
     replace_method(ResultConsumer, "consume_from", subscribe)
     replace_method(ResultConsumer, "cancel_for", unsubscribe)
+
+
+def wrap_subscribing_at_publish(wrap: Wrap) -> None:
+    replace_method(RedisBackend, "on_task_call", wrap)
 
 
 def wrap_connecting(wrap: Wrap) -> None:

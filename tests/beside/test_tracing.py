@@ -118,3 +118,29 @@ def test_a_refusal_or_a_failed_publish_leaves_no_span_open(fleet, tracer):
         "EncodeError": 1,
         "OperationalError": 1,
     }
+
+
+AWAITED = """
+    import asyncio
+
+    async def send(name):
+        with trace(name):
+            await tasks.work.adelay(name)
+            await tasks.work.aapply_async((name,), block=5)
+
+    for name in ("first", "second"):
+        asyncio.run(send(name))
+"""
+
+
+@each_tracer
+def test_an_awaited_call_is_in_its_callers_trace(fleet, tracer):
+    fleet.setup()
+    fleet.settings["tracer"] = tracer
+    traced(fleet, AWAITED)
+    worker = fleet.worker(slots=1)
+    fleet.drained()
+    worker.stop()
+    traces = spans_by_root(fleet, runs=4)
+    assert traces.keys() == {"first", "second"}
+    assert all(spans["publish", "work"] >= spans["run", "work"] == 2 for spans in traces.values())

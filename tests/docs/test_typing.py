@@ -28,6 +28,14 @@ export.delay("acme")  # wrong
 bound.delay("many")  # wrong
 bare.si("many")  # wrong
 number: int = export("acme", 1)  # wrong
+
+async def view() -> None:
+    (await export.adelay("acme", rows=1)).id
+    await export.aapply_async(("acme", 1), block="5s")
+    await bound.adelay(1)
+    await export.adelay("acme", "many")  # wrong
+    await bound.adelay()  # wrong
+    export.adelay("acme", 1)  # wrong
 """
 
 

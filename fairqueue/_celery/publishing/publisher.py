@@ -16,7 +16,7 @@ from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._broker.tasks import NewTask
 from fairqueue._celery import eager, tracing
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.publishing import canvas, results
+from fairqueue._celery.publishing import awaiting, canvas, results
 from fairqueue._celery.publishing.call import (
     LINKING_OPTIONS,
     Call,
@@ -46,6 +46,7 @@ class Publisher:
         canvas.hook_canvas()
         results.hook_results()
         eager.hook_eager_runs()
+        awaiting.add_awaitable_calls(self._app)
 
     def send_task(
         self, name: str, args: Any = None, kwargs: Any = None, *rest: Any, **options: Any

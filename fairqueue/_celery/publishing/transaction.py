@@ -15,6 +15,7 @@ from fairqueue._broker.refusals import Verdict
 from fairqueue._celery.publishing import results
 from fairqueue._celery.publishing.call import Call
 from fairqueue._celery.publishing.results import PendingResults
+from fairqueue._celery.publishing.threads import wait_for_room
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.outgoing import Withheld
 
@@ -80,9 +81,10 @@ class AppPart:
             if verdict.wait_s is None or (is_exact and verdict.wait_s > left_s):
                 gives_up_at = 0
             elif is_exact:
-                time.sleep(min(verdict.wait_s, 1))
+                wait_for_room(verdict.tenant, min(verdict.wait_s, 1), left_s)
             else:
-                time.sleep(min(left_s, pause_s * random.SystemRandom().uniform(0.5, 1)))
+                jittered_s = pause_s * random.SystemRandom().uniform(0.5, 1)
+                wait_for_room(verdict.tenant, min(left_s, jittered_s), left_s)
                 pause_s = min(pause_s * 2, 0.2)
 
 
