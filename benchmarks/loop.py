@@ -1,7 +1,8 @@
 """The longest stall of a FastAPI app's event loop, on uvicorn, while its views publish.
 
 A coroutine asks to wake every millisecond, and a stall is how late it woke. The idle figure is the
-machine's own noise. The target for `adelay` is under 20 ms.
+machine's own noise. The target for `adelay` is under 20 ms. Python's garbage collector stops every
+thread, so the figures are given with its pauses and without.
 """
 
 import asyncio
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import time
 import urllib.request
+from types import SimpleNamespace
 
 from celery import Celery
 from fastapi import FastAPI
@@ -30,21 +32,31 @@ _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 def make_api():
     url = os.environ["REDIS_URL"]
     fq = FairQueue(Celery(broker=url, backend=url), {"tenants": {"full": {"max_queued": 0}}})
-    stalls_s = [0.0]
+    # The longest, with collections and without.
+    stalls_s = [0.0, 0.0]
+    collector = SimpleNamespace(began=0.0, total_s=0.0)
+
+    def time_collections(phase, _):
+        if phase == "start":
+            collector.began = time.perf_counter()
+        else:
+            collector.total_s += time.perf_counter() - collector.began
 
     @fq.task(tenant_from="account")
     def export(account): ...
 
     async def watch():
         while True:
-            began = time.perf_counter()
+            began, collector.total_s = time.perf_counter(), 0.0
             await asyncio.sleep(0.001)
-            stalls_s[0] = max(stalls_s[0], time.perf_counter() - began - 0.001)
+            late_s = time.perf_counter() - began - 0.001
+            stalls_s[:] = max(stalls_s[0], late_s), max(stalls_s[1], late_s - collector.total_s)
 
     @contextlib.asynccontextmanager
     async def lifespan(_):
         # A full collection of the imported modules stalls any app, whatever it calls.
         gc.freeze()
+        gc.callbacks.append(time_collections)
         watcher = asyncio.create_task(watch())
         yield
         watcher.cancel()
@@ -65,8 +77,8 @@ def make_api():
     @api.get("/stall")
     async def stall():
         await asyncio.sleep(0.005)
-        longest_s, stalls_s[0] = stalls_s[0], 0.0
-        return longest_s * 1000
+        longest_ms, stalls_s[:] = [one * 1000 for one in stalls_s], (0.0, 0.0)
+        return longest_ms
 
     return api
 
@@ -168,11 +180,11 @@ def main():
 
     with real_server() as server:
         results = take_turns(measure, ["adelay", "delay"], ROUNDS)
-    print(f"\nLongest stall of the loop in ms: median (least to most) of {ROUNDS}")
-    print(f"  {'':<32}{'adelay':<28}delay")
-    for title, load in LOADS.items():
-        columns = ([one[load] for one in rounds if load in one] for rounds in results.values())
-        print(f"  {title:<32}" + "".join(f"{spread(ms, 1) if ms else '':<28}" for ms in columns))
+    for index, what in enumerate(["Longest stall of the loop", "The same, less collections"]):
+        print(f"\n{what}, in ms: median (least to most) of {ROUNDS}\n  {'':<32}{'adelay':<28}delay")
+        for title, load in LOADS.items():
+            figures = ([one[load][index] for one in of if load in one] for of in results.values())
+            print(f"  {title:<32}" + "".join(f"{spread(ms, 1):<28}" for ms in figures if ms))
 
 
 if __name__ == "__main__":

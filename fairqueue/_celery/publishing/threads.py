@@ -22,10 +22,13 @@ from kombu.exceptions import OperationalError
 from fairqueue._broker.client import UNREACHABLE
 from fairqueue._errors import Refused
 
-# Fewer than the ten connections of Celery's pool, which waiters and `.delay()` need too.
-THREADS = 6
+# More would take the interpreter from the loop, and Celery's ten connections from `.delay()`.
+THREADS = 4
 # Between two refused tries of one tenant's waiters, so that they leave the interpreter to the loop.
 _REST_S = 0.002
+# How long a thread waits for the loop to take an outcome. Threads that ran ahead through a backlog
+# would keep the interpreter from the loop, and then hand it every outcome at once.
+_HANDOVER_S = 0.02
 
 _running: contextvars.ContextVar[Job | None] = contextvars.ContextVar("fairqueue_job", default=None)
 
@@ -51,7 +54,8 @@ class Job:
         self.is_ordinary = is_ordinary
         self.made_at = time.monotonic()
         self.future: Future[Any] = Future()
-        self.cancelled = threading.Event()
+        # Its caller has the outcome, or was cancelled.
+        self.caller_left = threading.Event()
         self.thread: threading.Thread | None = None
         # Its thread takes no further calls.
         self.is_aside = False
@@ -76,7 +80,7 @@ class Job:
         self.future.set_exception(error)
 
     def stop_if_cancelled(self) -> None:
-        if self.cancelled.is_set():
+        if self.caller_left.is_set():
             raise asyncio.CancelledError
 
     def pause(self, tenant: str, pause_s: float, left_s: float) -> None:
@@ -88,7 +92,7 @@ class Job:
         if self._turn:
             time.sleep(_REST_S)
             self._end_turn()
-        if not self.cancelled.wait(pause_s):
+        if not self.caller_left.wait(pause_s):
             turn = self._threads.turn_of(tenant)
             if turn.acquire(timeout=min(gives_up_at - time.monotonic(), threading.TIMEOUT_MAX)):
                 self._turn = turn
@@ -132,7 +136,7 @@ class Threads:
         try:
             return await asyncio.wrap_future(job.future)
         finally:
-            job.cancelled.set()
+            job.caller_left.set()
 
     def add_thread(self) -> None:
         _start(self._serve)
@@ -171,6 +175,7 @@ class Threads:
             self._answered_at = time.monotonic()
         elif isinstance(error, OperationalError) and job.is_ordinary and _found_no_broker(error):
             self._outage = _Outage(began_at, error)
+        job.caller_left.wait(_HANDOVER_S)
         return not job.is_aside
 
 
