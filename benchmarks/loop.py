@@ -15,7 +15,6 @@ import subprocess
 import sys
 import time
 import urllib.request
-from types import SimpleNamespace
 
 from celery import Celery
 from fastapi import FastAPI
@@ -34,29 +33,29 @@ def make_api():
     fq = FairQueue(Celery(broker=url, backend=url), {"tenants": {"full": {"max_queued": 0}}})
     # The longest, with collections and without.
     stalls_s = [0.0, 0.0]
-    collector = SimpleNamespace(began=0.0, total_s=0.0)
-
-    def time_collections(phase, _):
-        if phase == "start":
-            collector.began = time.perf_counter()
-        else:
-            collector.total_s += time.perf_counter() - collector.began
+    # When collections start and stop, in turn.
+    edges = []
 
     @fq.task(tenant_from="account")
     def export(account): ...
 
     async def watch():
         while True:
-            began, collector.total_s = time.perf_counter(), 0.0
+            began = time.perf_counter()
+            del edges[: len(edges) // 2 * 2]
             await asyncio.sleep(0.001)
-            late_s = time.perf_counter() - began - 0.001
-            stalls_s[:] = max(stalls_s[0], late_s), max(stalls_s[1], late_s - collector.total_s)
+            now = time.perf_counter()
+            late_s = now - began - 0.001
+            # The loop may run before another thread has noted the end of its collection.
+            spans = zip(edges[::2], [*edges[1::2], now], strict=False)
+            collecting_s = sum(stop - max(start, began) for start, stop in spans)
+            stalls_s[:] = max(stalls_s[0], late_s), max(stalls_s[1], late_s - collecting_s)
 
     @contextlib.asynccontextmanager
     async def lifespan(_):
         # A full collection of the imported modules stalls any app, whatever it calls.
         gc.freeze()
-        gc.callbacks.append(time_collections)
+        gc.callbacks.append(lambda *_: edges.append(time.perf_counter()))
         watcher = asyncio.create_task(watch())
         yield
         watcher.cancel()

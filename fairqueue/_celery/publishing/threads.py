@@ -25,7 +25,9 @@ from fairqueue._errors import Refused
 # More would take the interpreter from the loop, and Celery's ten connections from `.delay()`.
 THREADS = 4
 # Between two refused tries of one tenant's waiters, so that they leave the interpreter to the loop.
-_REST_S = 0.002
+_REST_S = 0.01
+# Last tries have a line of their own, with no rests. This is the longest wait in it.
+_LAST_TRY_S = 1.0
 # How long a thread waits for the loop to take an outcome. Threads that ran ahead through a backlog
 # would keep the interpreter from the loop, and then hand it every outcome at once.
 _HANDOVER_S = 0.02
@@ -72,8 +74,10 @@ class Job:
             self.fail(RuntimeError("the call raised StopIteration"), error)
         except BaseException as error:
             self.future.set_exception(error)
-        finally:
-            self._end_turn()
+
+    def hand_over(self) -> None:
+        self.caller_left.wait(_HANDOVER_S)
+        self._end_turn()
 
     def fail(self, error: Exception, cause: BaseException) -> None:
         error.__cause__ = cause
@@ -84,7 +88,7 @@ class Job:
             raise asyncio.CancelledError
 
     def pause(self, tenant: str, pause_s: float, left_s: float) -> None:
-        """A tenant's waiters try one at a time, but none misses its last try for that."""
+        """A tenant's waiters try one at a time, or hundreds would starve the loop."""
         gives_up_at = time.monotonic() + left_s
         if not self.is_aside:
             self._threads.add_thread()
@@ -93,10 +97,15 @@ class Job:
             time.sleep(_REST_S)
             self._end_turn()
         if not self.caller_left.wait(pause_s):
-            turn = self._threads.turn_of(tenant)
-            if turn.acquire(timeout=min(gives_up_at - time.monotonic(), threading.TIMEOUT_MAX)):
-                self._turn = turn
+            left_s = min(gives_up_at - time.monotonic(), threading.TIMEOUT_MAX)
+            if left_s <= 0 or not self._take_turn(tenant, left_s, is_last=False):
+                self._take_turn(tenant, _LAST_TRY_S, is_last=True)
         self.stop_if_cancelled()
+
+    def _take_turn(self, tenant: str, timeout_s: float, *, is_last: bool) -> bool:
+        turn = self._threads.turn_of(tenant, is_last=is_last)
+        self._turn = turn if turn.acquire(timeout=timeout_s) else None
+        return self._turn is not None
 
     def _end_turn(self) -> None:
         if self._turn:
@@ -117,7 +126,7 @@ class Threads:
         self._jobs: queue.SimpleQueue[Job] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._started = 0
-        self._turns: weakref.WeakValueDictionary[str, threading.Semaphore] = (
+        self._turns: weakref.WeakValueDictionary[tuple[str, bool], threading.Semaphore] = (
             weakref.WeakValueDictionary()
         )
         # When the broker last answered a call, and the last call that it left unanswered.
@@ -141,9 +150,9 @@ class Threads:
     def add_thread(self) -> None:
         _start(self._serve)
 
-    def turn_of(self, tenant: str) -> threading.Semaphore:
+    def turn_of(self, tenant: str, *, is_last: bool) -> threading.Semaphore:
         with self._lock:
-            return self._turns.setdefault(tenant, threading.Semaphore())
+            return self._turns.setdefault((tenant, is_last), threading.Semaphore())
 
     def _grow(self, *, up_to: int) -> None:
         """Starting a thread is a wait, so the loop starts only one, and each starts another."""
@@ -175,7 +184,7 @@ class Threads:
             self._answered_at = time.monotonic()
         elif isinstance(error, OperationalError) and job.is_ordinary and _found_no_broker(error):
             self._outage = _Outage(began_at, error)
-        job.caller_left.wait(_HANDOVER_S)
+        job.hand_over()
         return not job.is_aside
 
 
