@@ -112,6 +112,10 @@ def test_a_later_step_whose_key_cannot_be_computed_still_runs(broker, task, capl
     assert "ordered_by: a key is a str" in caplog.text
 
 
+def plain(key):
+    return key
+
+
 def test_flow_keywords_belong_on_the_task(broker, task):
     with pytest.raises(TypeError, match="ordered_by cannot be set on a call"):
         task().apply_async(ordered_by="x")
@@ -124,6 +128,47 @@ def test_a_base_class_may_set_them_or_mean_something_else(broker, task, caplog):
     assert job.delay(key=1).id == job.delay(key=1).id
     task(base=type("Own", (Task,), {"debounce": 5})).delay()
     assert len(broker.run()) == caplog.text.count("the class's own") == 1
+
+
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"debounce": 10},
+        {"unique_by": ["nope"], "max_debounce": "long"},
+        {"ordered_by": "-created"},
+    ],
+)
+def test_another_decorator_may_mean_something_else_too(app, broker, caplog, own):
+    job = app.task(name="job", shared=False, **own)(plain)
+    job.delay(1), job.delay(1)
+    assert len(broker.run()) == 2
+    assert caplog.text.count("the class's own") == len(own)
+
+
+@pytest.mark.parametrize(
+    ("options", "likely"),
+    [
+        ({"order_by": "key"}, "ordered_by="),
+        ({"unique": True}, "unique_by="),
+        ({"resource": "host", "key_from": "key"}, "resource=Use(NAME, key_from=...)"),
+        ({"resource": "llm", "tokens": 5}, "resource=Use(NAME, tokens=...)"),
+        ({"retry_backoff": True, "max_retries": 1, "tokens": 5}, None),
+        ({"base": type("Own", (Task,), {"unique": False}), "unique": True}, None),
+    ],
+)
+def test_a_near_miss_of_a_keyword_is_warned_of(app, task, caplog, options, likely):
+    task(**options)
+    app.task(shared=False, **options)(plain)
+    hints = [message.partition("did you mean ")[2] for message in caplog.messages]
+    assert hints == ([f"{likely}?"] if likely else [])
+
+
+@pytest.mark.parametrize("key", ["", (), (None, "")])
+def test_an_empty_key_does_not_change_the_whole_resource(fq, key):
+    with pytest.raises(ValueError, match="cannot be empty"):
+        fq.set_resource("host", key=key, limit=9)
+    with pytest.raises(ValueError, match="cannot be empty"):
+        fq.reset_resource("host", key=key)
 
 
 def test_equal_arguments_merge_however_they_are_passed(broker, task):
@@ -297,8 +342,50 @@ def test_a_pushback_takes_either_form_of_retry_after():
         None,
     ]
     assert pickle.loads(pickle.dumps(Pushback(2, "llm"))).resource == "llm"
-    with pytest.raises(ValueError, match="seconds or an HTTP date, not 'soon'"):
-        Pushback("soon")
+
+
+@pytest.mark.parametrize(
+    ("given", "seconds"),
+    [
+        ("6m0s", 360),
+        ("250ms", 0.25),
+        (b"7", 7),
+        (timedelta(minutes=2), 120),
+        (timedelta(seconds=-1), 0),
+        *((text, None) for text in ("", "soon", "-1", "2, 2", "120,120", "nan", "1e999s")),
+        pytest.param("9" * 5000, None, id="long"),
+        ("Sun, 06 Nov 99999999999999999999 08:49:37 GMT", None),
+    ],
+)
+def test_no_retry_after_header_makes_a_pushback_raise(caplog, given, seconds):
+    assert Pushback(given).retry_after == seconds
+    assert ("pauses for the default" in caplog.text) == (seconds is None)
+
+
+@pytest.mark.parametrize(
+    ("given", "is_blamed"),
+    [("1800000000", True), (7200, False), ("Fri, 01 Jan 2100 00:00:00 GMT", False)],
+)
+def test_only_a_unix_time_is_called_one(broker, task, caplog, given, is_blamed):
+    def push_back(*_):
+        raise pickle.loads(pickle.dumps(Pushback(given)))
+
+    task(push_back, resource="host").delay()
+    broker.run()
+    assert "capped" in caplog.text and ("Unix time" in caplog.text) == is_blamed
+
+
+def test_a_pushback_is_logged_without_its_key(broker, task, caplog):
+    def push_back(*_):
+        raise Pushback(30, resource="host")
+
+    caplog.set_level("INFO", "fairqueue")
+    job = task(push_back, resource=["a", Use("host", "key")])
+    sent = job.delay(key="secret")
+    broker.run()
+    assert [record.message for record in caplog.records if record.name == "fairqueue"] == [
+        f"Task {job.name}[{sent.id}] pushed back, asking resource 'host' to wait 30s"
+    ]
 
 
 def test_a_pushback_of_a_unix_time_is_capped_and_logged(fq, broker, task, caplog):
