@@ -51,7 +51,7 @@ class Scheduler:
         assert batch.commit(self.broker) is None
 
     def publish_with_keys(self, needs):
-        """Each is a tenant, resources and a flow."""
+        """Each is a tenant, resources, a flow and a member."""
         batch = Batch(whole=True)
         batch.add(
             NewTask(
@@ -63,8 +63,9 @@ class Scheduler:
                 100,
                 resources=resources,
                 flow=flow,
+                member=member,
             )
-            for tenant, resources, flow in needs
+            for tenant, resources, flow, member in needs
         )
         assert batch.commit(self.broker) is None
 
@@ -85,7 +86,7 @@ class Scheduler:
         held, before = self.fetch(1, (), queues), spent_us(self.redis)[1]
         for _ in range(tasks):
             held = self.fetch(1, held, queues)
-            self.publish_with_keys((t.tenant, t.resources, t.flow) for t in held.values())
+            self.publish_with_keys((t.tenant, t.resources, t.flow, t.member) for t in held.values())
         took_us = spent_us(self.redis)[1] - before
         self.fetch(0, held, ())
         return took_us / tasks
@@ -133,17 +134,17 @@ def tenants(first, second, options):
 
 
 KINDS_OF_KEY = {
-    "a resource's key": lambda key: ("host", {"keys": {"host": key}}),
-    "ordered_by": lambda key: ("", {"order": key}),
-    "unique_by": lambda key: ("", {"unique": key, "merges": True}),
+    "a resource's key": lambda key: ("host", {"keys": {"host": key}}, None),
+    "ordered_by": lambda key: ("", {"order": key}, None),
+    "unique_by": lambda key: ("", {"unique": key, "merges": True}, None),
 }
 
 
-def _with_keys(server, needs_of, count, each):
+def _with_keys(server, needs_of, count, each, tenants=10):
     scheduler = Scheduler(server)
     numbers = (number % count for number in range(count * each))
     while part := list(itertools.islice(numbers, 4000)):
-        scheduler.publish_with_keys((f"tenant{n % 10}", *needs_of(f"key{n}")) for n in part)
+        scheduler.publish_with_keys((f"tenant{n % tenants}", *needs_of(f"key{n}")) for n in part)
     return scheduler
 
 
@@ -164,6 +165,39 @@ def keys(first, second, options):
             )
             report(f"Script time for a task with {kind}, µs", results)
             report("The same", {name: results[name] for name in ("10 keys", "a plain task")})
+
+
+def members(first, second, options):
+    def needs_of(member):
+        return "", None, member
+
+    with real_server() as third:
+        plain = Scheduler(third)
+        plain.fill(10, 1000)
+        schedulers = {
+            f"{options.members:,} members": _with_keys(first, needs_of, options.members, 2, 1),
+            "10 members": _with_keys(second, needs_of, 10, 1000, 1),
+            "a plain task": plain,
+        }
+        results = take_turns(
+            lambda name: schedulers[name].microseconds_per_task(), list(schedulers), options.rounds
+        )
+    report("Script time for a task with a member, µs", results)
+    report("The same", {name: results[name] for name in ("10 members", "a plain task")})
+
+
+def usage(first, second, options):
+    schedulers = {"keeping usage": Scheduler(first), "keep_usage = 0": Scheduler(second)}
+    without = POLICY.model_copy(update={"keep_usage": 0})
+    schedulers["keep_usage = 0"].broker.policy = lambda: without
+    for scheduler in schedulers.values():
+        scheduler.fill(10, 1000)
+    compare(
+        "Script time for a task, µs",
+        lambda name: schedulers[name].microseconds_per_task(),
+        list(schedulers),
+        options.rounds,
+    )
 
 
 def idle_keys(server, _second, _options):
@@ -271,7 +305,10 @@ def longest(server, _second, _options):
         scheduler.longest(title, work)
 
 
-PARTS = {part.__name__: part for part in (longest, upkeep, queues, tenants, keys, idle_keys)}
+PARTS = {
+    part.__name__: part
+    for part in (longest, upkeep, queues, tenants, keys, idle_keys, members, usage)
+}
 
 
 def main():
@@ -279,6 +316,7 @@ def main():
     parser.add_argument("only", nargs="*", help=f"any of: {', '.join(PARTS)}")
     parser.add_argument("--tenants", type=int, default=1_000_000)
     parser.add_argument("--keys", type=int, default=1_000_000)
+    parser.add_argument("--members", type=int, default=100_000)
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_args()
     with real_server() as first, real_server() as second:

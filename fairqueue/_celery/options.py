@@ -28,7 +28,10 @@ KEYWORDS = (
 # These have a meaning only beside the others.
 _NEEDED_BESIDE = {"debounce": ("unique_by", "deadline"), "max_debounce": ("unique_by", "debounce")}
 # A decorator could have these for its own ends before they were ours. `fq.task` checks them itself.
-_MAY_BE_OWN = ("ordered_by", "unique_by", "debounce", "max_debounce")
+_MAY_BE_OWN = (
+    "ordered_by", "unique_by", "debounce", "max_debounce",
+    "member_from", "refund_on", "charge_retries",
+)  # fmt: skip
 _NO_FLOW = FlowOptions()
 Deadline = units.Duration | datetime
 Refundable = Literal["failed", "expired", "revoked", "dead"]

@@ -13,6 +13,7 @@ local senders = require('records.sender')
 local tasks = require('records.task')
 local admission = require('limits.admission')
 local charges = require('limits.charges')
+local refusals = require('limits.refusals')
 local appending = require('life.appending')
 local arriving = require('life.arriving')
 local commit = require('life.commit')
@@ -62,7 +63,7 @@ local function refuse(ctx, refused, counts)
     queues.count_refusals(ctx, refused.t.q.name, refused.t.id, refused.reason, 1)
   end
   commit.save_all(ctx)
-  return admission.reply(ctx, refused)
+  return refusals.reply(ctx, refused)
 end
 
 local function merge(ctx, target, task, args)

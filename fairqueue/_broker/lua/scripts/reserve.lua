@@ -6,6 +6,7 @@ local keys = require('call.keys')
 local member_records = require('records.member')
 local tenants = require('records.tenant')
 local admission = require('limits.admission')
+local refusals = require('limits.refusals')
 local commit = require('life.commit')
 local groups = require('life.groups')
 
@@ -21,7 +22,7 @@ return function(ctx, args)
   local charges = admission.charges_for(ctx, demands)
   local refused = mode ~= 'started' and admission.find_refusal(ctx, demands, charges, mode == 'whole')
   if refused then
-    return admission.reply(ctx, refused)
+    return refusals.reply(ctx, refused)
   end
 
   -- On a full Redis this first write fails, and nothing has happened.

@@ -5,6 +5,7 @@
 local keys = require('call.keys')
 local tasks = require('records.task')
 local admission = require('limits.admission')
+local refusals = require('limits.refusals')
 local commit = require('life.commit')
 local groups = require('life.groups')
 
@@ -16,7 +17,7 @@ return function(ctx, args)
     for at = 4, args[3] == '1' and #args or 0, 2 do
       local excess = admission.find_excess_of_tokens(ctx, tasks.from_request(ctx, args[at], args[at + 1], 0))
       if excess then
-        return admission.reply(ctx, excess)
+        return refusals.reply(ctx, excess)
       end
     end
     redis.call('RPUSH', key, unpack(args, 4))

@@ -1,0 +1,25 @@
+-- Why work is turned away. A refusal may also name the `member` that holds too much.
+local refusals = {}
+
+function refusals.for_now(t, reason, wait, limit, remaining, window)
+  return { t = t, reason = reason, wait = wait, limit = limit, remaining = remaining, window = window }
+end
+
+-- Work that can never pass has no wait, and what it asked for in place of what remains.
+function refusals.too_large(t, reason, bound_name, bound, asked)
+  return { t = t, reason = reason, limit = bound, remaining = asked, bound = bound_name }
+end
+
+-- The reply that `refusals.py` parses.
+function refusals.reply(ctx, refused)
+  local function text(number)
+    return number and tostring(number) or ''
+  end
+  return {
+    refused.reason, refused.t.q.name, refused.t.id, text(refused.wait), text(refused.limit),
+    text(refused.remaining), text(refused.window),
+    text(refused.wait and math.ceil(ctx.now_us / 1000 + refused.wait)), refused.bound or '', refused.member,
+  }
+end
+
+return refusals
