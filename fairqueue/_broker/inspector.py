@@ -79,8 +79,10 @@ def _place_in_list(tenant: stats.TenantStats) -> tuple[bool, float, int]:
 
 
 class _QueueReading:
-    def __init__(self, broker: Broker, name: str, most: int, is_in_layout_1: bool) -> None:
-        self._broker, self._name, self._most = broker, name, most
+    def __init__(
+        self, broker: Broker, name: str, most: int, kept: Kept, is_in_layout_1: bool
+    ) -> None:
+        self._broker, self._name, self._most, self._kept = broker, name, most, kept
         self._policy, self._is_in_layout_1 = broker.policy(), is_in_layout_1
         self._alert_age = self._policy._queue(name)._late_after_s
         snapshot = self._snapshot = records.take_snapshot(broker, name, ms(self._alert_age), most)
@@ -170,9 +172,11 @@ class _QueueReading:
         is_held = is_paused or state["held_until"] > self._now_ms
         oldest = min(waits.due_times(state, self._now_ms) + due, default=self._now_ms)
         age = 0 if is_held else max(0, self._now_ms - max(oldest, state["since"])) / 1000
+        queued = state["queued"] + moved
+        held = queued if is_held else waits.held_tasks(state, self._now_ms)
         return stats.TenantStats(
-            queued=state["queued"] + moved,
-            held=state["queued"] + moved if is_held else waits.held_tasks(state, self._now_ms),
+            queued=queued,
+            held=held,
             scheduled=state["scheduled"] - moved,
             running=state["running"],
             oldest_age=age,
@@ -182,6 +186,7 @@ class _QueueReading:
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["is_capped"]),
+            kept_back=queued > held and self._kept.keeps_back(self._name, state["claims"] or ()),
             resources=sorted({copy.resource for copy in waits.needed_copies(state)}),
             waits=waits.of_tenant(state, state["scheduled"] - moved, self._now_ms),
             member_count=state["member_count"],
@@ -266,11 +271,9 @@ class _QueueReading:
         )
         return int(max(0, self.state["held"] + due - sum(self._woken().values())))
 
-    def figures(
-        self, workers: list[stats.WorkerStats], kept: Kept, named: Iterable[str]
-    ) -> stats.QueueStats:
+    def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
         state, tenants, keys = self.state, self._tenants(named), self._broker.keys
-        judged = self._lateness()
+        judged, kept = self._lateness(), self._kept
         at_most = math.inf if workers else self._alert_age_with_no_worker()
         oldest, worst = judged.oldest(), next(iter(judged.worst_first(at_most)), None)
         scheduled = max(0, state["scheduled"] - self._snapshot.due_count)
@@ -362,11 +365,9 @@ def inspect(
     kept, figures = KeptFigures(broker, by_id), {}
     old_queues = set(old_queue_names(broker))
     for name in sorted({*records.queue_names(broker), *old_queues, *configured}):
-        reading = _QueueReading(broker, name, most, name in old_queues)
+        reading = _QueueReading(broker, name, most, kept.of_queue(name), name in old_queues)
         able = workers if name in served or not reading.has_own_work else []
-        figures[name] = reading.figures(
-            [worker for worker in able if name in worker.queues], kept.of_queue(name), named
-        )
+        figures[name] = reading.figures([w for w in able if name in w.queues], named)
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
     return stats.Stats(

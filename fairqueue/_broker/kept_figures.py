@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from fairqueue._broker import records
@@ -38,6 +38,20 @@ class Kept(NamedTuple):
     idle_slots: int
     missing_slots: int
 
+    def keeps_back(self, queue: str, claims: Container[str]) -> bool:
+        """Whether slots are idle, and a tenant of `queue` with these claims may take none."""
+        reserved = sum(one.wanted for one in self.reservations if one.kind != "headroom")
+        return bool(self.idle_slots) and not any(
+            self.idle_slots > reserved if one.kind == "headroom" else one.wanted
+            for one in self.reservations
+            if one.queue == queue and _claim(one.kind, one.name) in claims
+        )
+
+
+def _claim(kind: str, name: str | None) -> str:
+    """As `lua/fairness/claims.lua` names a waiting tenant's."""
+    return "new" if name is None else f"{'p' if kind == 'plan' else 't'}:{escape(name)}"
+
 
 def _reservations(broker: Broker, queue: str) -> Iterator[Reservation]:
     policy = broker.policy()._queue(queue)
@@ -49,10 +63,10 @@ def _reservations(broker: Broker, queue: str) -> Iterator[Reservation]:
     if slots := policy.headroom:
         yield Reservation(queue=queue, kind="headroom", slots=slots, running=running("headroom"))
     for name, slots in policy.reserved_for_plans.items():
-        count = running(f"p:{escape(name)}")
+        count = running(_claim("plan", name))
         yield Reservation(queue=queue, kind="plan", name=name, slots=slots, running=count)
     for name, slots in policy.reserved_for_tenants.items():
-        count = running(f"t:{escape(name)}")
+        count = running(_claim("tenant", name))
         yield Reservation(queue=queue, kind="tenant", name=name, slots=slots, running=count)
 
 

@@ -61,6 +61,8 @@ class TenantStats(_Figures):
     held_by: Literal["pause", "rate"] | None
     held_for: float
     at_max_running: bool
+    # It has work that is not held, and the only free slots are kept for others.
+    kept_back: bool
     resources: list[str]
     waits: list[Wait]
     # Members that have work. `members` has the oldest few that can start, and that are held.

@@ -99,6 +99,8 @@ def _tenant_state(tenant: TenantStats) -> str:
     if tenant.queued and tenant.held == tenant.queued:
         return "held"
     by_cause = Counter[str]()
+    if tenant.kept_back and (ready := tenant.queued - sum(it.tasks for it in tenant.waits)) > 0:
+        by_cause["kept"] = ready
     for wait in tenant.waits:
         by_cause[wait.cause] += wait.tasks
     return max(by_cause, key=by_cause.__getitem__, default="")
@@ -127,6 +129,13 @@ def _tenants(name: str, queue: QueueStats, shares: Shares, most: int) -> Iterato
     part = f" ({len(shown)} of {total:,})" if total > len(shown) else ""
     yield plain(f"Tenants of {name}{part}", "bold cyan")
     yield table("TENANT AGE QUEUED RUN WEIGHT FAIR SHARE SERVED REFUSED STATE", rows)
+    teams = [
+        f"{_shortened(tenant_id)} {tenant.member_count:,}"
+        for tenant_id, tenant in queue.tenants.items()
+        if tenant_id in shown and tenant.member_count > 1 and tenant.queued > tenant.held
+    ]
+    if teams:
+        yield plain(f"Members that split their tenant's share: {', '.join(teams)}")
 
 
 def _worth_showing(queue: QueueStats, most: int) -> set[str]:

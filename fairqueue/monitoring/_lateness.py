@@ -44,6 +44,8 @@ def _cause(name: str, queue: QueueStats) -> str:
         )
     if queue.late == "many_tenants":
         return f"{queue.late_tenants:,} tenants are late."
+    if queue.late == "own_alert_age":
+        return "Only that tenant is late, but an alert_age of its own makes that a page."
     return "Only that tenant is late." if queue.late else ""
 
 

@@ -59,7 +59,7 @@ def _resource_wait(
 
 def _for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
     running = f"{queue.running:,} running on {counted(queue.slots, 'slot')}"
-    kept = f" {_kept.idle_slots(name, queue)}." if queue.kept_idle_slots else ""
+    kept = f" {_kept.idle_slots(name, queue)}." if tenant.kept_back else ""
     if queue.late == "stalled":
         stall = f"no task has started for {span(queue.stalled_for)} ({running})"
         return "stalled", f"a slot: {stall}.{kept}"
@@ -101,13 +101,13 @@ def _queued_parts(
             _obstacles.of_wait(wait, copies),
             wait.tasks,
             wait.held,
-            is_rest=not (wait.resource or wait.ahead),
+            is_rest=not (wait.resource or wait.ahead or wait.member),
         )
         for wait in tenant.waits
         if wait.cause not in _SCHEDULED
     ]
     if (free := tenant.queued - sum(part.tasks for part in parts)) > 0:
-        has_free_slot = queue.running + queue.kept_idle_slots < queue.slots
+        has_free_slot = queue.running < queue.slots and not tenant.kept_back
         if not parts and (words := _resource_wait(tenant, copies, has_free_slot)):
             parts.append(_Part("resource", words, free))
         else:
@@ -141,6 +141,17 @@ def _turns(tenant: TenantStats) -> str | None:
     )
 
 
+def _own_age(queue: QueueStats, tenant: TenantStats) -> str | None:
+    if not (tenant.alert_age and tenant.oldest_age):
+        return None
+    if tenant.late:
+        return f"That is late: its own alert_age is {span(float(tenant.alert_age))}."
+    if not queue.workers:
+        return None  # The queue's age holds then too.
+    age = '"never"' if tenant.alert_age == "never" else span(tenant.alert_age)
+    return f"That is not late: its own alert_age is {age}."
+
+
 def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason:
     tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
     parts = []
@@ -160,7 +171,7 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
         kind, text = "schedule", f"{subject} {counted(tenant.scheduled, 'task')} not yet due."
     else:
         kind, text = "nothing", f"{subject} nothing waiting, and {tenant.running:,} running."
-    notes = []
+    notes = [own_age] if (own_age := _own_age(queue, tenant)) else []
     if any(part.waits_for in _SLOTS for part in parts) and (turns := _turns(tenant)):
         notes.append(turns)
     if tenant.recent_refused:

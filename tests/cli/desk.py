@@ -48,6 +48,7 @@ class Desk:
         self.fleet, self._module = fleet, module
         self.now = float(int(time.time()))
         self.leases, self._granted, self._figures = {}, 0, Figures()
+        self._keeping = None
 
     def setup(self, policy=None, **conf):
         self.tasks = self.fleet.setup(policy, **conf)
@@ -79,8 +80,18 @@ class Desk:
             self.broker, leasing.WorkerInfo(queue, "w@test", slots, [queue], policy), 10**6
         )
 
+    def keeping_worker(self, slots, queues=("celery",)):
+        """Shows the worker that `start` steps as alive, and has it keep its queues' slots."""
+        policy = self.broker.policy()
+        info = leasing.WorkerInfo("w", "w@test", slots, list(queues), policy._fingerprint)
+        leasing.sweep(self.broker, info, 10**6)
+        self._keeping = leasing.Keeping(slots, [q for q in queues if q in policy._keeping_queues])
+        leasing.keep_slots(self.broker, "w", self._keeping, 10**6)
+
     def start(self, count=1, queue="celery"):
-        fetched = leasing.fetch(self.broker, "w", self._granted, count, [queue])
+        fetched = leasing.fetch(
+            self.broker, "w", self._granted, count, [queue], keeping=self._keeping
+        )
         for number, task in enumerate(fetched.tasks, self._granted):
             self.leases[leasing.lease_id("w", number)] = task
             self._figures.note_start(task, fetched.now_ms)
@@ -91,7 +102,7 @@ class Desk:
     def finish(self, outcome="succeeded", took_s=1, detail=""):
         took_us = int(took_s * 1e6)
         endings = [leasing.Ending(lease, outcome, took_us, detail) for lease in self.leases]
-        leasing.fetch(self.broker, "w", 0, 0, ["celery"], endings)
+        leasing.fetch(self.broker, "w", 0, 0, ["celery"], endings, keeping=self._keeping)
         for task in self.leases.values():
             self._figures.note_busy(task, took_us)
             self._figures.note_end(task, outcome, took_us)

@@ -132,7 +132,7 @@ def test_order(desk):
     assert "1 for another try, having been put off by a pushback" in message
     assert "max_pushback" in message
     queue = desk.fleet.queue()
-    assert queue.waiting == {"order": 3, "unique": 0, "resource": 0, "debounce": 0, "pushback": 1}
+    assert {cause: n for cause, n in queue.waiting.items() if n} == {"order": 3, "pushback": 1}
     assert (queue.held, queue.oldest_age, queue.tenants["acme"].oldest_age) == (3, 0, 0)
     assert "by an earlier task of their key" in desk.run("check")
 
