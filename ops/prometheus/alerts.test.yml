@@ -17,7 +17,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, job: fairqueue, queue: celery}
             exp_annotations:
-              summary: Queue celery is late for several tenants, or is not moving.
+              summary: Queue celery is late for several tenants or for one with its own alert_age, or is not moving.
               runbook: docs/runbook.md#fairqueuelate
 
   - name: FairqueueLate fires once for two exporters, and across a change of cause
@@ -37,7 +37,7 @@ tests:
         exp_alerts:
           - exp_labels: {severity: page, job: fairqueue, queue: celery}
             exp_annotations:
-              summary: Queue celery is late for several tenants, or is not moving.
+              summary: Queue celery is late for several tenants or for one with its own alert_age, or is not moving.
               runbook: docs/runbook.md#fairqueuelate
 
   - name: FairqueueLate is silent for one tenant's flood
@@ -48,6 +48,54 @@ tests:
       - series: fairqueue_late{job="fairqueue",queue="celery",cause="one_tenant"}
         values: 1x30
       - series: fairqueue_late{job="fairqueue",queue="celery",cause="stalled"}
+        values: 0x30
+    alert_rule_test:
+      - alertname: FairqueueLate
+        eval_time: 20m
+        exp_alerts: []
+
+  - name: FairqueueLate fires for one tenant that is past its own alert_age
+    interval: 1m
+    input_series:
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="celery"}
+        values: 90+60x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="own_alert_age"}
+        values: 1x30
+    alert_rule_test:
+      - alertname: FairqueueLate
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: page, job: fairqueue, queue: celery}
+            exp_annotations:
+              summary: Queue celery is late for several tenants or for one with its own alert_age, or is not moving.
+              runbook: docs/runbook.md#fairqueuelate
+
+  - name: FairqueueLate fires while a second tenant goes in and out of lateness
+    interval: 1m
+    input_series:
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="celery"}
+        values: 90+60x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="own_alert_age"}
+        values: 1 0 1
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="many_tenants"}
+        values: 0 1 0
+    alert_rule_test:
+      - alertname: FairqueueLate
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: page, job: fairqueue, queue: celery}
+            exp_annotations:
+              summary: Queue celery is late for several tenants or for one with its own alert_age, or is not moving.
+              runbook: docs/runbook.md#fairqueuelate
+
+  - name: FairqueueLate is silent for old work that is never late
+    interval: 1m
+    input_series:
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="celery"}
+        values: 90+60x30
+      - series: fairqueue_alert_age_seconds{job="fairqueue",queue="celery"}
+        values: 60x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="own_alert_age"}
         values: 0x30
     alert_rule_test:
       - alertname: FairqueueLate
@@ -88,6 +136,48 @@ tests:
         eval_time: 20m
         exp_alerts: []
 
+  - name: FairqueueTenantLate passes over older tenants that have their own alert_age
+    interval: 1m
+    input_series:
+      - series: fairqueue_tenant_oldest_age_seconds{job="fairqueue",queue="celery",tenant="acme"}
+        values: 90+60x30
+      - series: fairqueue_tenant_oldest_age_seconds{job="fairqueue",queue="celery",tenant="free"}
+        values: 9000+60x30
+      - series: fairqueue_tenant_alert_age_seconds{job="fairqueue",queue="celery",tenant="free"}
+        values: Inf Inf Inf Inf Inf Inf Inf
+      - series: fairqueue_tenant_oldest_age_seconds{job="fairqueue",queue="celery",tenant="batch"}
+        values: 900+60x30
+      - series: fairqueue_tenant_alert_age_seconds{job="fairqueue",queue="celery",tenant="batch"}
+        values: 7200x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="one_tenant"}
+        values: 1x30
+    alert_rule_test:
+      - alertname: FairqueueTenantLate
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: fairqueue, queue: celery, tenant: acme}
+            exp_annotations:
+              summary: Only tenant acme is late in queue celery.
+              runbook: docs/runbook.md#fairqueuetenantlate
+
+  - name: FairqueueTenantLate is silent when a tenant's own alert_age pages
+    interval: 1m
+    input_series:
+      - series: fairqueue_tenant_oldest_age_seconds{job="fairqueue",queue="celery",tenant="acme"}
+        values: 90+60x30
+      - series: fairqueue_tenant_alert_age_seconds{job="fairqueue",queue="celery",tenant="acme"}
+        values: 30x30
+      - series: fairqueue_tenant_oldest_age_seconds{job="fairqueue",queue="celery",tenant="globex"}
+        values: 1x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="one_tenant"}
+        values: 0x30
+      - series: fairqueue_late{job="fairqueue",queue="celery",cause="own_alert_age"}
+        values: 1x30
+    alert_rule_test:
+      - alertname: FairqueueTenantLate
+        eval_time: 20m
+        exp_alerts: []
+
   - name: FairqueueNoWorker fires when work waits
     interval: 1m
     input_series:
@@ -113,6 +203,24 @@ tests:
         values: 0x30
       - series: fairqueue_stock_tasks{job="fairqueue",queue="celery"}
         values: 3x30
+    alert_rule_test:
+      - alertname: FairqueueNoWorker
+        eval_time: 6m
+        exp_alerts:
+          - exp_labels: {severity: page, job: fairqueue, queue: celery}
+            exp_annotations:
+              summary: Queue celery has work and no worker.
+              runbook: docs/runbook.md#fairqueuenoworker
+
+  - name: FairqueueNoWorker fires for work that is never late
+    interval: 1m
+    input_series:
+      - series: fairqueue_workers{job="fairqueue",queue="celery"}
+        values: 0x30
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="celery"}
+        values: 90+60x30
+      - series: fairqueue_never_late_tenants{job="fairqueue",queue="celery"}
+        values: 1x30
     alert_rule_test:
       - alertname: FairqueueNoWorker
         eval_time: 6m
@@ -168,6 +276,42 @@ tests:
               summary: Queue bulk has had no worker time for 15 minutes, while others had.
               runbook: docs/runbook.md#fairqueueclassstarved
 
+  - name: FairqueueClassStarved fires when some of the work can be late
+    interval: 1m
+    input_series:
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="bulk"}
+        values: 0+60x30
+      - series: fairqueue_worst_age_seconds{job="fairqueue",queue="bulk"}
+        values: 0+60x30
+      - series: fairqueue_worker_seconds_total{job="fairqueue",queue="bulk"}
+        values: 7x30
+      - series: fairqueue_worker_seconds_total{job="fairqueue",queue="celery"}
+        values: 0+240x30
+    alert_rule_test:
+      - alertname: FairqueueClassStarved
+        eval_time: 20m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: fairqueue, queue: bulk}
+            exp_annotations:
+              summary: Queue bulk has had no worker time for 15 minutes, while others had.
+              runbook: docs/runbook.md#fairqueueclassstarved
+
+  - name: FairqueueClassStarved is silent when all the work is never late
+    interval: 1m
+    input_series:
+      - series: fairqueue_oldest_age_seconds{job="fairqueue",queue="bulk"}
+        values: 0+60x30
+      - series: fairqueue_worst_age_seconds{job="fairqueue",queue="bulk"}
+        values: 0x30
+      - series: fairqueue_worker_seconds_total{job="fairqueue",queue="bulk"}
+        values: 7x30
+      - series: fairqueue_worker_seconds_total{job="fairqueue",queue="celery"}
+        values: 0+240x30
+    alert_rule_test:
+      - alertname: FairqueueClassStarved
+        eval_time: 20m
+        exp_alerts: []
+
   - name: FairqueueClassStarved is silent while one long task runs
     interval: 1m
     input_series:
@@ -193,6 +337,34 @@ tests:
         values: 7x30
     alert_rule_test:
       - alertname: FairqueueClassStarved
+        eval_time: 20m
+        exp_alerts: []
+
+  - name: FairqueueReservationsDoNotFit fires once for two exporters
+    interval: 1m
+    input_series:
+      - series: fairqueue_missing_slots{job="fairqueue",queue="celery",instance="a"}
+        values: 2x30
+      - series: fairqueue_missing_slots{job="fairqueue",queue="celery",instance="b"}
+        values: 2x30
+    alert_rule_test:
+      - alertname: FairqueueReservationsDoNotFit
+        eval_time: 16m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: fairqueue, queue: celery}
+            exp_annotations:
+              summary: Queue celery has too few live slots for those that it keeps.
+              runbook: docs/runbook.md#fairqueuereservationsdonotfit
+
+  - name: FairqueueReservationsDoNotFit is silent when they fit, and through a deploy
+    interval: 1m
+    input_series:
+      - series: fairqueue_missing_slots{job="fairqueue",queue="bulk"}
+        values: 0x30
+      - series: fairqueue_missing_slots{job="fairqueue",queue="celery"}
+        values: 0x9 2x10
+    alert_rule_test:
+      - alertname: FairqueueReservationsDoNotFit
         eval_time: 20m
         exp_alerts: []
 
@@ -266,6 +438,20 @@ tests:
           - exp_labels: {severity: ticket, job: fairqueue, queue: celery, reason: queue_full}
             exp_annotations:
               summary: Queue celery keeps refusing work (queue_full).
+              runbook: docs/runbook.md#fairqueuerefusing
+
+  - name: FairqueueRefusing fires at a member's bound
+    interval: 1m
+    input_series:
+      - series: fairqueue_refusals_total{job="fairqueue",queue="celery",reason="member_full"}
+        values: 0+30x30
+    alert_rule_test:
+      - alertname: FairqueueRefusing
+        eval_time: 15m
+        exp_alerts:
+          - exp_labels: {severity: ticket, job: fairqueue, queue: celery, reason: member_full}
+            exp_annotations:
+              summary: Queue celery keeps refusing work (member_full).
               runbook: docs/runbook.md#fairqueuerefusing
 
   - name: FairqueueRefusing is silent for rates, and for one burst

@@ -1,8 +1,9 @@
 # Every exporter of one Redis reports the same figures, so rules take the max over instances.
-# Ages are compared with each queue's alert_age, which is set in the policy and not here.
+# Ages are compared with each queue's or tenant's alert_age, which is set in the policy and not here.
 groups:
   - name: fairqueue
     rules:
+      # One rule has every cause that pages, so that a change of cause does not restart its wait.
       - alert: FairqueueLate
         expr: |
           max by (job, queue) (fairqueue_oldest_age_seconds)
@@ -11,12 +12,16 @@ groups:
         labels:
           severity: page
         annotations:
-          summary: Queue {{ $labels.queue }} is late for several tenants, or is not moving.
+          summary: Queue {{ $labels.queue }} is late for several tenants or for one with its own alert_age, or is not moving.
           runbook: docs/runbook.md#fairqueuelate
 
+      # An older tenant that has its own alert_age is not the late one, or this would be a page.
       - alert: FairqueueTenantLate
         expr: |
-          topk by (job, queue) (1, max by (job, queue, tenant) (fairqueue_tenant_oldest_age_seconds))
+          topk by (job, queue) (1,
+            max by (job, queue, tenant) (fairqueue_tenant_oldest_age_seconds)
+            unless on (job, queue, tenant) fairqueue_tenant_alert_age_seconds
+          )
           and on (job, queue) fairqueue_late{cause="one_tenant"} == 1
         for: 5m
         labels:
@@ -36,17 +41,28 @@ groups:
           summary: Queue {{ $labels.queue }} has work and no worker.
           runbook: docs/runbook.md#fairqueuenoworker
 
+      # The worst age is 0 when all the waiting work has an alert_age of "never".
       - alert: FairqueueClassStarved
         expr: |
           max by (job, queue) (fairqueue_oldest_age_seconds) > 900
           and on (job, queue) increase(fairqueue_worker_seconds_total[15m]) == 0
           and on (job) increase(fairqueue_worker_seconds_total[15m]) > 0
+          unless on (job, queue) fairqueue_worst_age_seconds == 0
         for: 1m
         labels:
           severity: ticket
         annotations:
           summary: Queue {{ $labels.queue }} has had no worker time for 15 minutes, while others had.
           runbook: docs/runbook.md#fairqueueclassstarved
+
+      - alert: FairqueueReservationsDoNotFit
+        expr: max by (job, queue) (fairqueue_missing_slots) > 0
+        for: 15m
+        labels:
+          severity: ticket
+        annotations:
+          summary: Queue {{ $labels.queue }} has too few live slots for those that it keeps.
+          runbook: docs/runbook.md#fairqueuereservationsdonotfit
 
       # Scheduled and held tasks are arrivals too, so the runnable backlog must have grown as well.
       - alert: FairqueueArrivalsAboveService
