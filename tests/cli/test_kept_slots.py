@@ -4,6 +4,7 @@ import pytest
 
 from tests.cli.desk import ODD_NAMES, is_inert, samples
 from tests.cli.test_reading import row
+from tests.support.waiting import wait_for
 
 PRO = {"plans": {"pro": {}}, "tenants": {"acme": {"plan": "pro"}}}
 
@@ -115,3 +116,16 @@ def test_the_name_in_a_reservation_stays_text(desk):
     message = desk.why("flood")[1]
     assert all(repr(name) in message for name in ODD_NAMES[:5])
     assert all(map(is_inert, (message, desk.run("status"), desk.scrape())))
+
+
+@pytest.mark.real_redis
+def test_a_real_workers_idle_slots_are_found(fleet):
+    policy = {"queues": {"celery": {"reserved_for_tenants": {"acme": 2}}}}
+    tasks = fleet.setup(policy)
+    fleet.worker(slots=2)
+    for _ in range(2):
+        tasks.hold.delay("flood", "end")
+    wait_for(lambda: fleet.queue().kept_idle_slots == 1)
+    queue = fleet.queue()
+    assert (queue.running, queue.missing_slots, queue.tenants["flood"].kept_back) == (1, 1, True)
+    fleet.release("end")

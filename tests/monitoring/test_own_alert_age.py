@@ -1,6 +1,7 @@
 """A tenant's or a plan's own `alert_age`, in the stats, the commands and the metrics."""
 
 import math
+from datetime import datetime, timezone
 
 import pytest
 
@@ -54,15 +55,14 @@ def test_never_is_not_late_even_in_a_queue_that_does_not_move(desk):
     assert found["tenant_alert_age_seconds", "celery", "free"] == math.inf
 
 
-@pytest.mark.parametrize("countdown", [None, 100])
+@pytest.mark.parametrize("delay", [0, 100])
 @pytest.mark.parametrize(("tenant", "age"), [("free", 10), ("batch", 10), ("pro", 3)])
-def test_no_own_age_puts_off_the_page_for_no_worker(desk, tenant, age, countdown):
+def test_no_own_age_puts_off_the_page_for_no_worker(desk, tenant, age, delay):
     desk.setup(POLICY)
-    desk.send(tenant, countdown=countdown)
-    desk.now += countdown or 0
+    desk.send(tenant, eta=datetime.fromtimestamp(desk.now + delay, timezone.utc) if delay else None)
+    desk.now += delay + age - 1
     assert_verdict(desk, 0, None)
-    # A countdown starts from the real clock, which has run on a little.
-    desk.now += age + (5 if countdown else 0)
+    desk.now += 1
     assert_verdict(desk, 2, "no_worker")
     assert "not late" not in desk.why(tenant)[1]
 
