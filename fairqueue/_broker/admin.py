@@ -58,6 +58,13 @@ def read_override(broker: Broker, tenant: str) -> Override:
     return Override.parse(broker.read(("HGET", broker.keys.overrides, escape(tenant)))[1])
 
 
+def read_overrides(broker: Broker, tenants: Sequence[str]) -> list[Override]:
+    if not tenants:
+        return []
+    _, stored = broker.read(("HMGET", broker.keys.overrides, *map(escape_once, tenants)))
+    return list(map(Override.parse, stored))
+
+
 def pause_tenant(broker: Broker, tenant: str, paused: bool) -> None:
     _change(broker, tenant, {"paused": True} if paused else {}, [] if paused else ["paused"])
 
@@ -117,6 +124,16 @@ def list_dead(broker: Broker, most: int | None = None) -> Iterator[DeadTask]:
     for dead_id in broker.read(("ZREVRANGE", broker.keys.dead_times, 0, (most or 0) - 1))[1]:
         if task := read_dead(broker, unescape(dead_id)):
             yield task
+
+
+def dead_ids(broker: Broker, until_ms: int) -> list[str]:
+    """Of those that died up to that time, the oldest first."""
+    _, count = broker.read(("ZCOUNT", broker.keys.dead_times, "-inf", until_ms))
+    pages = (
+        broker.read(("ZRANGE", broker.keys.dead_times, at, min(at + 1000, count) - 1))[1]
+        for at in range(0, count, 1000)
+    )
+    return [unescape(dead_id) for page in pages for dead_id in page]
 
 
 def remove_dead(broker: Broker, dead_id: str, *, retry: bool) -> bool:

@@ -91,6 +91,9 @@ class Keys:
     def usage(self, month: int, *escaped_tenant: str) -> str:
         return ":".join((f"{self._own}usage:{month}", *escaped_tenant))
 
+    def leases(self, worker_id: str) -> str:
+        return f"{self._own}leases:{worker_id}"
+
     def subscription_wake(self, subscription_id: str) -> str:
         return f"{self._own}sub:{subscription_id}:wake"
 

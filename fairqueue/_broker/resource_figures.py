@@ -114,6 +114,12 @@ def busiest_keys(broker: Broker, name: str, most: int) -> list[Copy]:
     return list(map(Copy.parse, list(names)[:most]))
 
 
+def busy_keys(broker: Broker, name: str, start: int, most: int) -> list[Copy]:
+    """A page of all those that are held or waited for."""
+    _, names = broker.read(("ZRANGE", broker.keys.resource(name, "keys"), start, start + most - 1))
+    return list(map(Copy.parse, names))
+
+
 def _latest(broker: Broker, key: str, most: int) -> list[bytes]:
     """The members whose time is furthest ahead."""
     now_ms, found = broker.read(("ZREVRANGE", key, 0, most, "WITHSCORES"))

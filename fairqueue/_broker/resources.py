@@ -78,11 +78,13 @@ def overrides(broker: Broker) -> dict[Copy, dict[str, Any]]:
     return {copy: given for page in _pages(broker, "*") for copy, given in page.found.items()}
 
 
-def some_overrides(broker: Broker, most: int, of_resource: str | None = None) -> Overrides:
+def some_overrides(
+    broker: Broker, most: int, of_resource: str | None = None, *, most_pages: int = _MOST_PAGES
+) -> Overrides:
     """Of anything, or of one resource's keys. Any number of keys may have one, so it stops soon."""
     pages = _pages(broker, f"{escape(of_resource)}=*" if of_resource else "*")
     found: dict[Copy, dict[str, Any]] = {}
-    for page in itertools.islice(pages, _MOST_PAGES):
+    for page in itertools.islice(pages, most_pages):
         found |= page.found
         if len(found) > most:
             return Overrides(dict(itertools.islice(found.items(), most)), is_all=False)

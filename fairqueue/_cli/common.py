@@ -21,13 +21,12 @@ from redis import exceptions
 
 from fairqueue._app import FairQueue, attached
 from fairqueue._broker import policies
-from fairqueue._broker.client import UNREACHABLE
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
 from fairqueue._policy.source import tolerating_errors
 from fairqueue.monitoring._watch import Watch
-from fairqueue.monitoring._words import address, printable, without_passwords
+from fairqueue.monitoring._words import address, printable, redis_trouble, without_passwords
 
 _NAME_THE_APP = "Name it as you do for Celery, before the command: fairqueue -A tasks status"
 _INSTALLED = re.compile(r"site-packages|dist-packages|^<")
@@ -169,12 +168,7 @@ class Session:
     def describe(self, error: Exception) -> str:
         """What went wrong with Redis, and what to do."""
         where = f"Redis at {address(self.fq._server.describe())}" if "fq" in vars(self) else "Redis"
-        said = str(error).rstrip(".")
-        if isinstance(error, exceptions.AuthenticationError):
-            return f"{where} refused the login: {said}. Check the user and password in broker_url."
-        if isinstance(error, (*UNREACHABLE, OperationalError)):
-            return f"Cannot reach {where}: {said}. Start it, or correct the app's broker_url."
-        return f"{where} answered with an error: {said}."
+        return redis_trouble(where, error)
 
 
 def session() -> Session:

@@ -16,6 +16,7 @@ _MODULES = {
     "top": "top",
     "why": "status",
     "check": "status",
+    "console": "console",
     "exporter": "exporter",
     "tenant": "tenant",
     "usage": "usage",

@@ -4,6 +4,11 @@ from __future__ import annotations
 
 import re
 
+from kombu.exceptions import OperationalError
+from redis import exceptions
+
+from fairqueue._broker.client import UNREACHABLE
+
 _PASSWORDS = re.compile(r"(://[^:/@\s]*:)[^\s;]*(?=@)|(password=)[^&;\s]*", re.IGNORECASE)
 _STEPS = ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s"))
 
@@ -22,6 +27,16 @@ def without_passwords(text: str) -> str:
 def address(url: str) -> str:
     """A broker's URL with no login and no query, either of which may hold a secret."""
     return re.sub(r"(?<=://)[^;]*@|\?[^;]*|/+$", "", url)
+
+
+def redis_trouble(where: str, error: Exception) -> str:
+    """What went wrong with the Redis that `where` names, and what to do."""
+    said = str(error).rstrip(".")
+    if isinstance(error, exceptions.AuthenticationError):
+        return f"{where} refused the login: {said}. Check the user and password in broker_url."
+    if isinstance(error, (*UNREACHABLE, OperationalError)):
+        return f"Cannot reach {where}: {said}. Start it, or correct the app's broker_url."
+    return f"{where} answered with an error: {said}."
 
 
 def span(seconds: float) -> str:

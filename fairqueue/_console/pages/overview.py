@@ -1,0 +1,100 @@
+"""The first screen: whether anything is late, for whom, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fairqueue._broker.stats import Stats
+from fairqueue._console.pages import queues
+from fairqueue._console.visit import View, Visit, url
+from fairqueue.monitoring._kept import misfits
+from fairqueue.monitoring._lateness import lacks_worker
+from fairqueue.monitoring._words import counted, span
+
+_QUEUES, _TROUBLES, _SHARED_QUEUES, _TENANTS = 8, 3, 2, 6
+
+
+class Note(NamedTuple):
+    message: str
+    link: str
+    to: str
+
+
+def _headline(stats: Stats) -> tuple[str, str]:
+    """A tone, and the answer in a few words."""
+    if late := {name: queue for name, queue in stats.queues.items() if queue.late}:
+        tone = "warn" if all(queue.late == "one_tenant" for queue in late.values()) else "bad"
+        (name, first), *others = late.items()
+        if others:
+            return tone, f"Work is late in {len(late):,} queues"
+        if first.late_tenants > 1:
+            return tone, f"Work is late for {first.late_tenants:,} tenants in queue {name}"
+        return tone, f"Work is late for {first.worst_tenant}"
+    if any(map(lacks_worker, stats.queues.values())):
+        return "warn", "Nothing is late yet, but work has no worker"
+    return "good", "Nothing is late"
+
+
+def _calm(stats: Stats) -> str:
+    waiting = [(name, queue) for name, queue in stats.queues.items() if queue.worst_tenant]
+    if waiting:
+        name, queue = max(waiting, key=lambda it: it[1].worst_age / it[1].worst_alert_age)
+        return (
+            f"The nearest to its alert line is {queue.worst_tenant!r} in queue {name!r}, which has "
+            f"waited {span(queue.worst_age)} of {span(queue.worst_alert_age)}."
+        )
+    if queued := sum(queue.queued for queue in stats.queues.values()):
+        return f"Of {counted(queued, 'queued task')}, none is ageing toward an alert line."
+    return "No task is queued."
+
+
+def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
+    """What is not lateness, but may need someone."""
+    store = visit.store
+    if stats.dead:
+        yield Note(f"{counted(stats.dead, 'task')} died.", "See dead tasks", url("dead"))
+    unserved = tuple(name for name, queue in stats.queues.items() if not queue.workers)
+    stock = store.shared(("stock", unserved), lambda: store.watch.stock_tasks(unserved))
+    for name, queue in stats.queues.items():
+        to = "See the queue", url("queue", name=name)
+        if queue.paused:
+            yield Note(f"Queue {name!r} is paused, and holds {counted(queue.held, 'task')}.", *to)
+        if queue.shed_level:
+            yield Note(f"Queue {name!r} is shedding new work, at level {queue.shed_level}.", *to)
+        if stock.get(name):
+            tasks = counted(stock[name], "task")
+            yield Note(f"No worker takes in the {tasks} on the stock list of queue {name!r}.", *to)
+    for name, resource in stats.resources.items():
+        to = "See the resource", url("resource", name=name)
+        if resource.breaker != "closed" or resource.pushed_back_for:
+            state = "has pushed back" if resource.pushed_back_for else "has tripped its breaker"
+            yield Note(f"Resource {name!r} {state}.", *to)
+        if resource.stopped_keys:
+            keys = counted(resource.stopped_keys, "key")
+            yield Note(f"A pushback or a breaker has stopped {keys} of resource {name!r}.", *to)
+    for message in misfits(stats):
+        yield Note(message, "See workers", url("workers"))
+    if len(stats.policies) > 1:
+        yield Note("Processes disagree on the policy.", "See the policy", url("policy"))
+
+
+def overview(visit: Visit) -> View:
+    stats = visit.store.stats()
+    ranked = queues.worst_first(stats)
+    troubled = [name for name in ranked if queues.is_troubled(stats.queues[name])]
+    active = [name for name in ranked if stats.queues[name].tenants]
+    tone, headline = _headline(stats)
+    values = {
+        "stats": stats,
+        "tone": tone,
+        "headline": headline,
+        "calm": _calm(stats),
+        "troubles": [queues.trouble(visit, stats, name) for name in troubled[:_TROUBLES]],
+        "more_troubles": len(troubled[_TROUBLES:]),
+        "notes": list(_notes(visit, stats))[:_QUEUES],
+        "names": ranked[:_QUEUES],
+        "shares": {name: visit.store.shares(name)[:_TENANTS] for name in active[:_SHARED_QUEUES]},
+        "history": queues.history_of(visit, stats, ranked[0]) if ranked else None,
+    }
+    return View("overview.html", values)

@@ -1,0 +1,96 @@
+"""The list of queues, and one queue."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from werkzeug.exceptions import BadRequest, NotFound
+
+from fairqueue._broker import history
+from fairqueue._broker.stats import QueueStats, Stats
+from fairqueue._console import charts
+from fairqueue._console.store import ROWS, SHARED_S
+from fairqueue._console.visit import View, Visit
+from fairqueue._policy.explain import did_you_mean
+from fairqueue.monitoring import _kept, _why
+from fairqueue.monitoring._lateness import findings, lacks_worker
+
+
+class Trouble(NamedTuple):
+    queue: str
+    message: str
+    # The late tenants that the stats list, and what the worst of them waits for.
+    tenants: list[str]
+    worst: str | None
+    why: str | None
+
+
+class History(NamedTuple):
+    queue: str
+    range: str
+    charts: list[charts.Chart]
+    ranges: tuple[str, ...] = tuple(charts.RANGES)
+    steps: int = charts.STEPS
+
+
+def is_troubled(queue: QueueStats) -> bool:
+    return bool(queue.late) or lacks_worker(queue)
+
+
+def worst_first(stats: Stats) -> list[str]:
+    """The late, and then the busiest. Ages are left out, or the rows would keep changing places."""
+
+    def place(name: str) -> tuple[bool, bool, float, bool]:
+        it = stats.queues[name]
+        return not it.late, not lacks_worker(it), -it.recent_seconds, not it.queued
+
+    return sorted(stats.queues, key=place)
+
+
+def trouble(visit: Visit, stats: Stats, name: str) -> Trouble:
+    store, queue = visit.store, stats.queues[name]
+    message = next(found.message for found in findings(stats, {}) if found.queue == name)
+    worst, why = queue.worst_tenant, None
+    if worst and worst in queue.tenants and queue.workers:
+        key = ("why", name, worst)
+        why = store.shared(key, lambda: _why.reason(store.watch, name, queue, worst)).message
+    late = [tenant for tenant, figures in queue.tenants.items() if figures.late]
+    return Trouble(name, message, late, worst, why)
+
+
+def history_of(visit: Visit, stats: Stats, name: str) -> History:
+    chosen, broker, queue = visit.query.get("range", "10m"), visit.store.broker, stats.queues[name]
+    if not (seconds := charts.RANGES.get(chosen)):
+        raise BadRequest(f"The range is one of {', '.join(charts.RANGES)}, not {chosen!r}.")
+
+    def draw() -> list[charts.Chart]:
+        if not queue.workers and queue.queued + queue.scheduled:
+            history.sample(broker, name)
+        samples = history.read(broker, name, seconds)
+        return charts.charts(samples, visit.now, seconds, queue.alert_age)
+
+    kept_s = SHARED_S * max(1, seconds / 600)
+    return History(name, chosen, visit.store.shared(("charts", name, chosen), draw, kept_s))
+
+
+def queues(visit: Visit) -> View:
+    stats = visit.store.stats()
+    names = list(stats.queues)[visit.start : visit.start + ROWS]
+    return View("queues.html", {"stats": stats, "names": names})
+
+
+def queue(visit: Visit) -> View:
+    name, stats = visit.required("name"), visit.store.stats()
+    if not (figures := stats.queues.get(name)):
+        hint = did_you_mean(name, stats.queues, "queues")
+        raise NotFound(f"There is no fair queue {name!r}; {hint}")
+    values = {
+        "name": name,
+        "queue": figures,
+        "trouble": trouble(visit, stats, name) if is_troubled(figures) else None,
+        "kept": _kept.summary(name, figures),
+        "shares": visit.store.shares(name),
+        "history": history_of(visit, stats, name),
+        "settings": visit.store.broker.policy()._queue(name).model_dump(mode="json"),
+    }
+    return View("queue.html", values)

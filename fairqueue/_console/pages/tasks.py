@@ -1,0 +1,78 @@
+"""Lists of tasks, one task, and the box that finds a task or a tenant."""
+
+from __future__ import annotations
+
+from typing import Any, cast
+
+from werkzeug.exceptions import BadRequest
+
+from fairqueue._broker import admin, directory, finding, listing
+from fairqueue._console.store import ROWS, SEARCH_S, Store
+from fairqueue._console.visit import Redirect, View, Visit, url
+from fairqueue._policy.units import MAX_TENANT_BYTES
+from fairqueue.monitoring._arguments import contents
+
+
+def _listed(visit: Visit, state: str | None) -> dict[str, Any]:
+    if state not in (None, *listing.STATES):
+        raise BadRequest(f"The state is one of {', '.join(listing.STATES)}, not {state!r}.")
+    store, query, cursor = visit.store, visit.query, visit.query.get("after", "")
+    wanted = listing.Wanted(
+        visit.tenant(), query.get("queue"), cast("listing.State | None", state), query.get("name")
+    )
+    page = store.shared(
+        (wanted, cursor), lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S)
+    )
+    return {
+        "tasks": page.tasks,
+        "cursor": page.cursor,
+        "is_cut_short": bool(page.cursor) and len(page.tasks) < ROWS,
+        "wanted": wanted,
+        "states": listing.STATES,
+        "queues": store.shared("queues", store.watch.queue_names),
+        "task_names": sorted(it for it in store.fq._app.tasks if not it.startswith("celery.")),
+    }
+
+
+def tasks(visit: Visit) -> View:
+    values = _listed(visit, visit.query.get("state"))
+    # A search that goes through every task is not repeated unasked.
+    return View("tasks.html", values, is_live=not (values["is_cut_short"] or "name" in visit.query))
+
+
+def dead(visit: Visit) -> View:
+    values = _listed(visit, "dead") | {"total": admin.count_dead(visit.store.broker)}
+    return View("dead.html", values, is_live=not values["is_cut_short"])
+
+
+def _arguments(store: Store, task_id: str) -> dict[str, Any]:
+    if not (stored := finding.read_stored(store.broker, task_id)):
+        return {}
+    fields, raw = contents(store.fq._app, stored)
+    # The bytes of a pickle may hold a password in a form that would not be recognised.
+    return fields if raw is None else fields | {"size": f"{len(raw):,} bytes"}
+
+
+def task(visit: Visit) -> View:
+    store, task_id = visit.store, visit.required("id")
+    found = store.shared(("task", task_id), lambda: store.fq.find(task_id))
+    if not found:
+        return View("no_task.html", {"id": task_id}, status=404)
+    arguments = None
+    if visit.show_arguments:
+        arguments = store.shared(("arguments", task_id), lambda: _arguments(store, task_id), 30)
+    return View("task.html", {"task": found, "arguments": arguments})
+
+
+def find(visit: Visit) -> Redirect | View:
+    if not (text := visit.query.get("q", "").strip()):
+        return Redirect(url("tasks"))
+    if visit.store.fq.find(text):
+        return Redirect(url("task", id=text))
+    if len(text.encode(errors="surrogatepass")) <= MAX_TENANT_BYTES:
+        broker = visit.store.broker
+        if directory.is_known(broker, text):
+            return Redirect(url("tenant", id=text))
+        if directory.page(broker, text, 1, "", SEARCH_S / 2).tenants:
+            return Redirect(url("tenants", q=text))
+    return View("no_task.html", {"id": text}, is_live=False, status=404)

@@ -1,0 +1,150 @@
+"""Answers one request, for a viewer whom the host has already judged."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote
+
+from kombu.exceptions import OperationalError
+from redis import RedisError
+from werkzeug import exceptions
+from werkzeug.utils import redirect
+from werkzeug.wrappers import Request, Response
+
+from fairqueue._app import FairQueue
+from fairqueue._console import changing, safety, words
+from fairqueue._console.changing.change import BadForm, Outcome
+from fairqueue._console.pages import PAGES
+from fairqueue._console.rendering import ASSETS, TEMPLATES
+from fairqueue._console.store import Store
+from fairqueue._console.visit import Redirect, View, Viewer, Visit, parse_query
+from fairqueue._errors import LayoutError, PolicyError
+from fairqueue.monitoring._words import address, redis_trouble
+
+_NOTICE = "fairqueue_notice"
+_TITLES = {400: "That cannot be done", 403: "Not allowed", 404: "Not found"}
+
+
+class _Request(Request):
+    max_content_length = 64 * 1024
+
+
+def _problem(status: int, title: str, message: str) -> View:
+    values = {"title": title, "message": message}
+    return View("problem.html", values, is_live=status == 503, status=status)
+
+
+def _notice(request: Request) -> Outcome | None:
+    """What the change that led here did."""
+    try:
+        is_done, message = json.loads(request.cookies[_NOTICE])
+    except (KeyError, TypeError, ValueError):
+        return None
+    return Outcome(str(message), bool(is_done))
+
+
+def _page_to_return_to(visit: Visit) -> Visit:
+    page, _, query = visit.query.get("back", "").removeprefix("./").partition("?")
+    if page not in PAGES:
+        page, query = "", ""
+    return replace(visit, page=page, query=parse_query(query))
+
+
+class Site:
+    def __init__(self, fq: FairQueue, *, show_arguments: bool) -> None:
+        self._store, self._show_arguments = Store(fq), show_arguments
+
+    def answer(self, environ: dict[str, Any], viewer: Viewer | None) -> Response:
+        request = _Request(environ, populate_request=False)
+        if viewer:
+            response = self._route(request, viewer)
+        else:
+            response = Response("You may not see this console. Sign in first.\n", 403)
+        response.headers.update(safety.HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    def _route(self, request: Request, viewer: Viewer) -> Response:
+        if not request.environ.get("PATH_INFO") and request.script_root:
+            # Relative links need the slash that ends the prefix.
+            return redirect(f"./{quote(request.script_root.rpartition('/')[2])}/", 308)
+        page = request.path.removeprefix("/")
+        if page.startswith("static/") and (asset := ASSETS.get(page.removeprefix("static/"))):
+            headers = {"Cache-Control": "private, max-age=31536000, immutable"}
+            return Response(asset.content, headers=headers, mimetype=asset.mimetype)
+        visit = Visit(self._store, request, viewer, self._show_arguments, page, {})
+        try:
+            visit.query = parse_query(request.query_string.decode(errors="replace"))
+            return self._serve(visit)
+        except exceptions.HTTPException as error:
+            status = error.code or 400
+            view = _problem(status, _TITLES.get(status, error.name), error.description or "")
+        except (RedisError, OperationalError, OSError) as error:
+            where = f"Redis at {address(self._store.fq._server.describe())}"
+            view = _problem(503, "Redis is not answering", redis_trouble(where, error))
+        except LayoutError as error:
+            view = _problem(503, "This release cannot read the store", str(error))
+        except (PolicyError, ValueError) as error:
+            view = _problem(400, _TITLES[400], words.sentence(str(error)))
+        response = self._render(visit, view)
+        if view.status == 405:
+            response.allow.update(["GET", "HEAD"])
+        return response
+
+    def _serve(self, visit: Visit) -> Response:
+        request, is_change = visit.request, visit.page in changing.CHANGES
+        if not is_change and visit.page not in PAGES:
+            raise exceptions.NotFound("The console has no such page.")
+        if request.method not in ("GET", "HEAD") and not (is_change and request.method == "POST"):
+            raise exceptions.MethodNotAllowed(description="This page can only be read.")
+        if is_change and not visit.viewer.may_change:
+            raise exceptions.Forbidden("You may read this console, but not change anything.")
+        if request.method == "POST":
+            safety.check_form(request)
+        # This fails soon if Redis is away, which the app's own patient calls would not.
+        visit.now = self._store.broker.read()[0] / 1000
+        if request.method == "POST":
+            return self._change(visit)
+        if is_change:
+            return self._render(visit, changing.ask(visit, _page_to_return_to(visit).here()))
+        if _NOTICE in request.cookies:
+            self._store.forget()  # Another process may have made the change.
+        return self._render(visit, PAGES[visit.page](visit))
+
+    def _change(self, visit: Visit) -> Response:
+        back = _page_to_return_to(visit)
+        try:
+            outcome = changing.make(visit)
+        except BadForm as error:
+            back.errors = str(error).splitlines()
+            view = PAGES[back.page](back)
+            return self._render(back, view._replace(status=422) if type(view) is View else view)
+        finally:
+            self._store.forget()
+        response = redirect(outcome.then or back.here(), 303)
+        notice = json.dumps([outcome.is_done, str(words.as_text(outcome.message))[:400]])
+        safety.set_cookie(visit.request, response, _NOTICE, notice)
+        return response
+
+    def _render(self, visit: Visit, view: View | Redirect) -> Response:
+        if isinstance(view, Redirect):
+            return redirect(view.to, 303)
+        request, token = visit.request, safety.token_for(visit.request)
+        # A page that refreshes itself must not take the notice that is meant for the next one.
+        notice = None if "X-Refresh" in request.headers else _notice(request)
+        html = TEMPLATES.get_template(view.template).render(
+            view.values,
+            visit=visit,
+            view=view,
+            csrf=token,
+            notice=notice,
+            root="../" * visit.page.count("/") or "./",
+        )
+        response = Response(html, view.status, mimetype="text/html")
+        if visit.viewer.may_change and "/" not in visit.page:
+            safety.keep_token(request, response, token)
+        if notice:
+            safety.set_cookie(request, response, _NOTICE, None)
+        return response

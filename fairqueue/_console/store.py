@@ -1,0 +1,48 @@
+"""The console's way to the store: quick to give up on Redis, and shared among viewers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from typing import TypeVar
+
+from fairqueue._app import FairQueue
+from fairqueue._broker.client import Client
+from fairqueue._broker.stats import Stats
+from fairqueue._console.sharing import SharedReadings
+from fairqueue._process import PerProcess
+from fairqueue.monitoring._fair_shares import Share, fair_shares
+from fairqueue.monitoring._watch import Watch
+
+T = TypeVar("T")
+ROWS = 25
+# How long one request may search before it offers to keep looking.
+SEARCH_S = 0.12
+SHARED_S = 2.0
+_TIMEOUT_S = 3.0
+
+
+class Store:
+    def __init__(self, fq: FairQueue) -> None:
+        self.fq, self.watch = fq, Watch(fq)
+        self.broker = self.watch.broker = fq._broker.through(Client(fq._server, _TIMEOUT_S))
+        self._readings = PerProcess(SharedReadings)
+
+    def shared(self, key: Hashable, read: Callable[[], T], seconds: float = 0) -> T:
+        """What `read` gives, or gave lately under this key. The caller must not change it."""
+        return self._readings.get().get(key, read, seconds or SHARED_S)
+
+    def forget(self) -> None:
+        self._readings.get().clear()
+
+    def stats(self) -> Stats:
+        """With each queue's notable tenants."""
+        return self.shared("stats", lambda: self.watch.stats(ROWS))
+
+    def stats_of(self, *tenants: str) -> Stats:
+        return self.shared(("stats", tenants), lambda: self.watch.stats(1, tenants))
+
+    def shares(self, queue: str) -> list[Share]:
+        # Each reading is kept beside the stats that it was made from, so the two always agree.
+        figures = self.stats().queues[queue]
+        key = ("shares", queue, id(figures))
+        return self.shared(key, lambda: (figures, fair_shares(self.broker, queue, figures)))[1]
