@@ -18,6 +18,7 @@ from fairqueue._cli.demo import OutputFile, embedded_option, stopping_as_on_ctrl
 from fairqueue._policy import units
 from fairqueue._policy.model import Policy
 from fairqueue._policy.source import read_policy
+from fairqueue._simulation import kept
 from fairqueue._simulation import simulate as simulation
 from fairqueue._simulation.cells import DateOrder, DecimalMark
 from fairqueue._simulation.columns import ColumnNames
@@ -52,11 +53,11 @@ def _check_plot(_context: object, _option: object, path: Path | None) -> Path | 
     return path
 
 
-def _column_names(_context: object, _option: object, choices: tuple[str, ...]) -> ColumnNames:
+def _column_names(choices: tuple[str, ...], *, has_members: bool) -> ColumnNames:
     try:
-        return ColumnNames(choices)
+        return ColumnNames(choices, has_members=has_members)
     except ValueError as error:
-        raise click.BadParameter(str(error)) from None
+        raise click.BadParameter(str(error), param_hint="'--column'") from None
 
 
 @click.command()
@@ -82,19 +83,19 @@ def _column_names(_context: object, _option: object, choices: tuple[str, ...]) -
     default=10,
     metavar="N",
     show_default=True,
-    help="How many tenants to list, from the one with the most work.",
+    help="How many tenants and members to list, from the one with the most work.",
 )
 @click.option(
     "--plot", type=OutputFile(), callback=_check_plot, help="Draw the waits: .png, .svg or .pdf."
 )
 @click.option(
     "--column",
-    "names",
+    "columns",
     metavar="FIELD=NAME",
     multiple=True,
-    callback=_column_names,
-    help="The trace's own name for a column, such as tenant=groupId or duration_ms=took.",
+    help="The trace's own name for a column, such as member=userId or duration_ms=took.",
 )
+@click.option("--no-members", is_flag=True, help="Ignore the trace's member column.")
 @click.option(
     "--decimal",
     type=click.Choice(["point", "comma"]),
@@ -113,7 +114,8 @@ def simulate(
     slots: int,
     top: int,
     plot: Path | None,
-    names: ColumnNames,
+    columns: tuple[str, ...],
+    no_members: bool,
     decimal: DecimalMark | None,
     dates: DateOrder | None,
     embedded: bool,
@@ -121,20 +123,27 @@ def simulate(
 ) -> None:
     """Replay a trace under FIFO and under a policy.
 
-    The trace has the columns arrival_s, tenant and duration_s, and may have cost, deadline_s and
-    queue. It runs through the real scheduler on a private broker, and needs no app.
+    The trace has the columns arrival_s, tenant and duration_s, and may have cost, deadline_s,
+    queue and member. It runs through the real scheduler on a private broker, and needs no app.
+    A policy that keeps slots is also replayed without them, to show what they cost.
     """
+    names = _column_names(columns, has_members=not no_members)
     policies = _named_policies(policy_paths)
     try:
         trace = read_trace(trace_path, decimal, dates, names)
+        for name, policy in policies:
+            for warning in kept.warnings(trace, policy, slots):
+                click.echo(printable(f"Warning: {name}: {warning}"), err=True)
         with stopping_as_on_ctrl_c(), _progress() as bars:
-            rows = [bars.add_task(printable(name), total=len(trace.tasks)) for name, _ in policies]
+            replays = len(simulation.replays_for(trace, policies, slots))
+            row = bars.add_task(count(replays, "replay"), total=replays * len(trace.tasks))
             result = simulation.simulate(
                 trace,
                 policies,
                 slots,
                 None if embedded else "redis-server",
-                lambda place, settled: bars.update(rows[place], completed=settled),
+                top,
+                lambda settled: bars.update(row, completed=settled),
             )
     except (TraceError, NoLocalServerError) as error:
         raise Failure(str(error)) from None

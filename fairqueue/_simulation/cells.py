@@ -1,4 +1,4 @@
-"""A trace's numbers and times, in the forms that spreadsheets and databases export them.
+"""A trace's numbers, times and ids, in the forms that spreadsheets and databases export them.
 
 A form that can be read in two ways is settled by the file's other values, and never guessed.
 """
@@ -31,6 +31,17 @@ _NUMBERS = {
 _CLOCK = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d):([0-5]\d(?:[.,]\d+)?)")
 _DAY_AND_MONTH = re.compile(r"(\d{1,2})([./-])(\d{1,2})\2(?:\d{4}|\d{2})(?!\d)")
 _DATE = re.compile(r"\d+([./-])\d+\1\d+|\d{8}T|[A-Za-z]{3}.*\d{4}|\d-[A-Za-z]{3}-\d")
+# What a spreadsheet would run as a formula, after any apostrophes. A negative id is only a number.
+_FORMULA = re.compile(r"'*(?!-\d+\Z)[=+\-@\t\r]")
+
+
+def write_id(name: str) -> str:
+    """An apostrophe makes a spreadsheet take the cell as text."""
+    return f"'{name}" if _FORMULA.match(name) else name
+
+
+def read_id(text: str) -> str:
+    return text.removeprefix("'") if _FORMULA.match(text) else text
 
 
 def _readings(text: str) -> dict[str, Decimal]:

@@ -13,7 +13,10 @@ from fairqueue._policy.explain import did_you_mean
 REQUIRED = ("arrival", "tenant", "duration")
 HEADER = "arrival_s,tenant,duration_s"
 _TIMES = {"arrival": "arrival timestamp", "duration": "duration runtime", "deadline": "deadline"}
-_FIELDS = ("arrival", "tenant", "duration", "cost", "deadline", "queue")
+_FIELDS = ("arrival", "tenant", "duration", "cost", "deadline", "queue", "member")
+# No other name, such as `user`, is taken for the member: that a file has one does not say that the
+# app shares by it.
+_PLAIN_NAMES = ("tenant", "tenantid", "cost", "queue", "member")
 _SECOND = Decimal(1)
 _USUAL_UNITS = {
     "1": "s sec secs seconds time",
@@ -55,7 +58,7 @@ _USUAL = {
     for field, stems in _TIMES.items()
     for stem in stems.split()
     for unit, unit_s in ({"": _SECOND} | _by_word(_USUAL_UNITS)).items()
-} | {name: (name.removesuffix("id"), _SECOND) for name in ("tenant", "tenantid", "cost", "queue")}
+} | {name: (name.removesuffix("id"), _SECOND) for name in _PLAIN_NAMES}
 
 
 class _Choice(NamedTuple):
@@ -67,11 +70,14 @@ class _Choice(NamedTuple):
 class ColumnNames:
     """The usual names, and the file's own. Each of `choices` is FIELD=NAME, as in `--column`."""
 
-    def __init__(self, choices: Iterable[str] = ()) -> None:
+    def __init__(self, choices: Iterable[str] = (), *, has_members: bool = True) -> None:
+        self._has_members = has_members
         self._chosen: dict[str, _Choice] = {}
         for field, choice in map(_read_choice, choices):
             if self._chosen.setdefault(field, choice) != choice:
                 raise ValueError(f"{field} is given twice")
+        if not has_members:
+            self._chosen.pop("member", None)
         self._chosen_keys = {key_of(choice.name) for choice in self._chosen.values()}
 
     def knows(self, name: str) -> bool:
@@ -86,6 +92,7 @@ class ColumnNames:
             for key, (field, unit_s) in reversed(_USUAL.items())
             if key in names and field not in self._chosen
             if field in REQUIRED or key not in self._chosen_keys
+            if field != "member" or self._has_members
         }
         for field, choice in self._chosen.items():
             if name := choice.name if choice.name in header else names.get(key_of(choice.name)):

@@ -1,58 +1,19 @@
-"""The figures of a replay, for each tenant and for groups of them. Times are seconds."""
+"""The figures of a replay, for each tenant and for groups of them."""
 
 from __future__ import annotations
 
 import bisect
+import functools
 import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 
-from pydantic import BaseModel
-
-from fairqueue._simulation.plan import Fate
+from fairqueue._policy.fields import NEVER
+from fairqueue._policy.model import Policy
+from fairqueue._simulation.plan import Fate, Pool
+from fairqueue._simulation.results import Figures, Idle, Run, Waits
 from fairqueue._simulation.trace import Task, Trace
-
-
-class Waits(BaseModel):
-    mean: float
-    p50: float
-    p90: float
-    p95: float
-    p99: float
-    max: float
-
-
-class Figures(BaseModel):
-    tasks: int
-    ran: int
-    refused: int
-    refused_by: dict[str, int]
-    expired: int
-    # The waits of the tasks that ran, or None if none did.
-    wait: Waits | None
-    worker_seconds: float
-    share: float
-    # The share of worker time while two or more tenants had tasks waiting; None if they never did.
-    contended_share: float | None
-
-
-class Run(BaseModel):
-    name: str
-    slots: int
-    makespan: float
-    utilization: float
-    groups: dict[str, Figures]
-    tenants: dict[str, Figures]
-
-
-class Simulation(BaseModel):
-    tasks: int
-    span: float
-    # The fewest tenants that bring half of the work. The others are light.
-    heavy_tenants: list[str]
-    # FIFO, and then each policy.
-    runs: list[Run]
 
 
 def _by_work(trace: Trace) -> list[tuple[str, int]]:
@@ -104,42 +65,94 @@ def _waits(waits_us: Iterable[int]) -> Waits | None:
     return Waits(mean=mean, **{name: ordered[rank] / 1e6 for name, rank in ranks.items()})
 
 
-def measure(name: str, trace: Trace, fates: list[Fate], slots: int) -> Run:
-    pairs = list(zip(trace.tasks, fates, strict=True))
-    contended_us = _contended_us(pairs)
-    all_ran = [(task, fate) for task, fate in pairs if fate.outcome == "ran"]
-    all_busy_us, all_contended_us = sum(t.duration_us for t, _ in all_ran), sum(contended_us)
-    places: dict[str, list[int]] = defaultdict(list)
-    for index, task in enumerate(trace.tasks):
-        places[task.tenant].append(index)
+def _idle_us(pairs: list[tuple[Task, Fate]], pool: Pool) -> int:
+    # Each is a time, and what it adds to the tasks that wait and to those that run.
+    changes: list[tuple[int, int, int]] = []
+    for task, fate in pairs:
+        if task.queue in pool.queues:
+            changes += (task.sent_us, 1, 0), (fate.at_us, -1, 0)
+            if fate.outcome == "ran":
+                changes += (fate.at_us, 0, 1), (fate.at_us + task.duration_us, 0, -1)
+    idle_us = since_us = waiting = running = 0
+    for at_us, more_waiting, more_running in sorted(changes):
+        idle_us += (at_us - since_us) * min(waiting, pool.slots - running)
+        since_us, waiting, running = at_us, waiting + more_waiting, running + more_running
+    return idle_us
 
-    def figures(tenants: Iterable[str]) -> Figures:
-        indexes = [index for tenant in tenants for index in places[tenant]]
-        outcomes = Counter(fates[index].outcome for index in indexes)
-        ran = [pairs[index] for index in indexes if fates[index].outcome == "ran"]
+
+def _past_alert_age(pairs: list[tuple[Task, Fate]], policy: Policy) -> list[bool]:
+    @functools.cache
+    def alert_age_s(queue: str, tenant: str) -> float:
+        # A stock list knows no tenants.
+        own = policy._tenant(tenant).alert_age if policy._queue(queue).enabled else None
+        return math.inf if own == NEVER else float(own or policy._queue(queue)._late_after_s)
+
+    return [(f.at_us - t.sent_us) / 1e6 > alert_age_s(t.queue, t.tenant) for t, f in pairs]
+
+
+class Tally:
+    """The fates of one replay, from which it gives the figures of any of the tasks."""
+
+    def __init__(self, trace: Trace, fates: list[Fate], policy: Policy, pools: list[Pool]) -> None:
+        self._trace, self._pools = trace, pools
+        self._pairs = list(zip(trace.tasks, fates, strict=True))
+        self._contended_us = _contended_us(self._pairs)
+        self._is_past_alert_age = _past_alert_age(self._pairs, policy)
+        ran = [(task, fate) for task, fate in self._pairs if fate.outcome == "ran"]
+        self._all_busy_us = sum(task.duration_us for task, _ in ran)
+        self._all_contended_us = sum(self._contended_us)
+        self._makespan_us = max((fate.at_us + task.duration_us for task, fate in ran), default=0)
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for index, task in enumerate(trace.tasks):
+            self._places[task.tenant].append(index)
+
+    def mean_wait_us(self, indexes: list[int]) -> float | None:
+        pairs = (self._pairs[index] for index in indexes)
+        waits_us = [fate.at_us - task.sent_us for task, fate in pairs if fate.outcome == "ran"]
+        return sum(waits_us) / len(waits_us) if waits_us else None
+
+    def of_tasks(self, indexes: list[int]) -> Figures:
+        pairs = [self._pairs[index] for index in indexes]
+        outcomes = Counter(fate.outcome for _, fate in pairs)
+        ran = [(task, fate) for task, fate in pairs if fate.outcome == "ran"]
         refused = {why: n for why, n in sorted(outcomes.items()) if why not in ("ran", "expired")}
         busy_us = sum(task.duration_us for task, _ in ran)
-        own_us = sum(contended_us[index] for index in indexes)
+        own_us, all_us = sum(self._contended_us[i] for i in indexes), self._all_contended_us
         return Figures(
             tasks=len(indexes),
             ran=len(ran),
             refused=sum(refused.values()),
             refused_by=refused,
             expired=outcomes["expired"],
+            past_alert_age=sum(self._is_past_alert_age[index] for index in indexes),
             wait=_waits(fate.at_us - task.sent_us for task, fate in ran),
             worker_seconds=busy_us / 1e6,
-            share=round(busy_us / (all_busy_us or 1), 6),
-            contended_share=round(own_us / all_contended_us, 6) if all_contended_us else None,
+            share=round(busy_us / (self._all_busy_us or 1), 6),
+            contended_share=round(own_us / all_us, 6) if all_us else None,
         )
 
-    tenants, heavy = [tenant for tenant, _ in _by_work(trace)], len(heavy_tenants(trace))
-    groups = {"all": tenants, "heavy": tenants[:heavy], "light": tenants[heavy:]}
-    makespan_us = max((fate.at_us + task.duration_us for task, fate in all_ran), default=0)
-    return Run(
-        name=name,
-        slots=slots,
-        makespan=makespan_us / 1e6,
-        utilization=round(all_busy_us / (makespan_us * slots or 1), 6),
-        groups={group: figures(members) for group, members in groups.items()},
-        tenants={tenant: figures([tenant]) for tenant in tenants},
-    )
+    def of_tenants(self, tenants: Iterable[str]) -> Figures:
+        return self.of_tasks([index for tenant in tenants for index in self._places[tenant]])
+
+    def run(self, name: str) -> Run:
+        tenants = [tenant for tenant, _ in _by_work(self._trace)]
+        heavy = len(heavy_tenants(self._trace))
+        groups = {"all": tenants, "heavy": tenants[:heavy], "light": tenants[heavy:]}
+        slots = sum(pool.slots for pool in self._pools)
+        slot_us = self._makespan_us * slots or 1
+        idle_us = sum(_idle_us(self._pairs, pool) for pool in self._pools)
+        return Run(
+            name=name,
+            slots=slots,
+            makespan=self._makespan_us / 1e6,
+            utilization=round(self._all_busy_us / slot_us, 6),
+            idle=Idle(
+                slot_seconds=idle_us / 1e6, share=round(idle_us / self._span_us() / slots, 6)
+            ),
+            groups={group: self.of_tenants(names) for group, names in groups.items()},
+            tenants={tenant: self.of_tenants([tenant]) for tenant in tenants},
+        )
+
+    def _span_us(self) -> int:
+        """A task may still wait, and then expire, after the last run has ended."""
+        return max(1, self._makespan_us, *(fate.at_us for _, fate in self._pairs))

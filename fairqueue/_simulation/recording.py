@@ -10,8 +10,9 @@ from typing import Any, NamedTuple, TextIO
 
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import unescape
+from fairqueue._simulation.cells import write_id
 
-COLUMNS = ("arrival_s", "tenant", "duration_s", "cost", "deadline_s", "queue", "task")
+COLUMNS = ("arrival_s", "tenant", "duration_s", "cost", "deadline_s", "queue", "task", "member")
 _POLL_S = 0.1
 # An idle worker checks for a recorder every 7.5 seconds.
 _PATIENCE_S = 20.0
@@ -26,13 +27,16 @@ class _Heard(NamedTuple):
     cost: str
     # None for a task that expired.
     took_s: float | None
+    member: str
 
     @classmethod
     def parse(cls, line: bytes) -> _Heard:
-        queue, tenant, name, due, deadline, cost, took_us = line.decode().split(" ")[:7]
+        # A worker of an earlier release sends no member.
+        words = [*line.decode().split(" "), ""]
+        queue, tenant, name, due, deadline, cost, took_us, member = words[:8]
         names = unescape(queue), unescape(tenant), unescape(name)
         took_s = None if took_us == "-" else int(took_us) / 1e6
-        return cls(*names, int(due), int(deadline), cost, took_s)
+        return cls(*names, int(due), int(deadline), cost, took_s, unescape(member))
 
 
 class NoWorkerError(RuntimeError):
@@ -115,12 +119,13 @@ class Recorder:
         self._writer.writerow(
             (
                 f"{heard.due_ms / 1000:.3f}",
-                heard.tenant,
+                write_id(heard.tenant),
                 f"{took_s:.6f}",
                 heard.cost,
                 deadline if heard.deadline_ms else "",
                 heard.queue,
                 heard.name,
+                write_id(heard.member),
             )
         )
         self.rows += 1

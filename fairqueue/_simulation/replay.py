@@ -5,7 +5,7 @@ from __future__ import annotations
 import heapq
 import math
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import redis
@@ -13,14 +13,14 @@ import redis
 from fairqueue._broker import leasing, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
-from fairqueue._broker.leasing import CALL_LEASES, Ending, WorkerInfo
+from fairqueue._broker.leasing import CALL_LEASES, Ending, Keeping, WorkerInfo
 from fairqueue._broker.local import LocalServer
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.tasks import NewTask
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import Policy, QueuePolicy, TenantPolicy
 from fairqueue._policy.units import MAX_DURATION_S
-from fairqueue._simulation.plan import Fate, Pool
+from fairqueue._simulation.plan import Fate, Pool, changed
 from fairqueue._simulation.trace import Trace
 
 # This often, a busy worker charges tenants for their running tasks and drops what has expired.
@@ -36,12 +36,16 @@ class _Running(NamedTuple):
     ends_us: int
     lease_id: str
     started_us: int
+    # Its queue and its tenant.
+    line: tuple[str, str]
 
 
 class _Worker:
     def __init__(self, name: str, pool: Pool) -> None:
         self.info = WorkerInfo(name, name, pool.slots, pool.queues, "")
         self.queues = deque(pool.queues)
+        # Each fetch lists these slots. No other worker's `keep_slots` ever takes them for silent.
+        self.keeping = Keeping(pool.slots, pool.keeping) if pool.keeping else None
         self.running: list[_Running] = []  # A heap.
         self.leases_named = self.waiting = 0
         # When to fetch again, even if no task is sent or finishes before then.
@@ -53,14 +57,16 @@ class _Worker:
 
 def _for_replay(policy: Policy) -> Policy:
     unlimited = dict.fromkeys(("max_queued", "max_running", "rate", "quota"), UNLIMITED)
-    stock = QueuePolicy().model_copy(update={"max_queued": 10**12, "enabled": False})
-    changes = {
-        "tenants": policy.tenants | {_STOCK_TENANT: TenantPolicy().model_copy(update=unlimited)},
-        "queues": {name: q if q.enabled else stock for name, q in policy.queues.items()},
+    stock = changed(QueuePolicy(), max_queued=10**12, enabled=False)
+    return changed(
+        policy,
+        tenants=policy.tenants | {_STOCK_TENANT: changed(TenantPolicy(), **unlimited)},
+        queues={name: q if q.enabled else stock for name, q in policy.queues.items()},
         # No worker is lost here, however far the clock jumps.
-        "lease": MAX_DURATION_S,
-    }
-    return policy.model_copy(update=changes)
+        lease=MAX_DURATION_S,
+        # Nothing reads it, and quotas are counted apart from it.
+        keep_usage=0,
+    )
 
 
 class _Replay:
@@ -75,6 +81,8 @@ class _Replay:
         self._workers = [_Worker(f"w{number}", pool) for number, pool in enumerate(pools)]
         self._worker_of = {queue: worker for worker in self._workers for queue in worker.queues}
         self._backlogs: Counter[tuple[str, str]] = Counter()
+        self._member_backlogs: Counter[tuple[str, str, str | None]] = Counter()
+        self._with_members = {(task.queue, task.tenant) for task in trace.tasks if task.member}
         self._waiting_in: Counter[str] = Counter()
         self._charged_us: dict[str, int] = {}
         self._can_expire = any(task.deadline_us is not None for task in trace.tasks) or any(
@@ -112,7 +120,9 @@ class _Replay:
             is_contended = all(self._waiting_in[queue] for queue in worker.queues)
             for task in worker.running:
                 run_us = beat_us - task.started_us
-                lag_us = run_us * _CHARGE_LAG if is_contended else 0
+                # Members are in debt to each other only for time in which their tenant waited.
+                is_alone = task.line in self._with_members and not self._backlogs[task.line]
+                lag_us = run_us * _CHARGE_LAG if is_contended and not is_alone else 0
                 if run_us - self._charged_us.get(task.lease_id, 0) > max(0, lag_us):
                     self._charged_us[task.lease_id] = run_us
                     charges.append((task.lease_id, run_us))
@@ -130,11 +140,13 @@ class _Replay:
         task = self._tasks[index]
         worker = self._worker_of[task.queue]
         has_room = len(worker.running) < worker.info.slots
-        # A task that only joins its tenant's backlog does not need the charges to be up to date.
-        if has_room or self._can_expire or not self._backlogs[task.queue, task.tenant]:
+        # A task that only joins its owner's backlog does not need the charges to be up to date.
+        backlog = self._member_backlogs[task.queue, task.tenant, task.member]
+        if has_room or self._can_expire or not backlog:
             self._beat()
-        tenant = task.tenant if self._policy._queue(task.queue).enabled else _STOCK_TENANT
-        new_task = NewTask(task.queue, tenant, str(index), "task", cost=task.cost)
+        is_fair = self._policy._queue(task.queue).enabled
+        tenant, member = (task.tenant, task.member) if is_fair else (_STOCK_TENANT, None)
+        new_task = NewTask(task.queue, tenant, str(index), "task", cost=task.cost, member=member)
         if task.deadline_us is not None:
             new_task.inherited_ms = (self._begins_at_us + self._now_us + task.deadline_us) // 1000
         batch = Batch()
@@ -150,34 +162,48 @@ class _Replay:
         task = self._tasks[index]
         self._worker_of[task.queue].waiting += change
         self._backlogs[task.queue, task.tenant] += change
+        self._member_backlogs[task.queue, task.tenant, task.member] += change
         self._waiting_in[task.queue] += change
 
     def _pull(self, worker: _Worker) -> None:
-        now_us, running, name = self._now_us, worker.running, worker.info.worker_id
+        now_us, running = self._now_us, worker.running
         endings: list[Ending] = []
         while running and running[0].ends_us <= now_us and len(endings) < CALL_LEASES:
             done = heapq.heappop(running)
             self._charged_us.pop(done.lease_id, None)
             endings.append(Ending(done.lease_id, "succeeded", max(1, now_us - done.started_us)))
+        worker.again_us = self._fetch(worker, worker.queues, endings, worker.keeping)
+        worker.queues.rotate(-1)
+        if worker.keeping and len(running) < worker.info.slots:
+            # Celery reads a stock list by itself, and knows nothing of kept slots.
+            stock = [name for name in worker.queues if not self._policy._queue(name).enabled]
+            if any(self._waiting_in[name] for name in stock):
+                worker.again_us = min(worker.again_us, self._fetch(worker, stock, [], None))
+
+    def _fetch(
+        self, worker: _Worker, queues: Iterable[str], endings: list[Ending], keeping: Keeping | None
+    ) -> float:
+        """Starts what it can. Returns when to fetch again."""
+        now_us, running, name = self._now_us, worker.running, worker.info.worker_id
         free = min(worker.info.slots - len(running), CALL_LEASES)
         fetched = leasing.fetch(
-            self._broker, name, worker.leases_named, free, worker.queues, endings
+            self._broker, name, worker.leases_named, free, queues, endings, keeping=keeping
         )
-        worker.queues.rotate(-1)
         for stored in fetched.tasks:
             index, lease_id = int(stored.task_id), leasing.lease_id(name, worker.leases_named)
             ends_us = now_us + self._tasks[index].duration_us
-            heapq.heappush(running, _Running(ends_us, lease_id, now_us))
+            line = stored.queue, stored.tenant
+            heapq.heappush(running, _Running(ends_us, lease_id, now_us, line))
             self.fates[index] = Fate("ran", now_us)
             worker.leases_named += 1
             self._count_waiting(index, -1)
         self._note_expired(fetched.reporting)
-        worker.again_us = math.inf
         if worker.waiting and len(running) < worker.info.slots:
             if len(fetched.tasks) == free:
-                worker.again_us = now_us
-            elif fetched.again_in_s is not None:
-                worker.again_us = now_us + round(fetched.again_in_s * 1e6)
+                return now_us
+            if fetched.again_in_s is not None:
+                return now_us + round(fetched.again_in_s * 1e6)
+        return math.inf
 
     def _note_expired(self, queues: list[str]) -> None:
         for queue in queues:

@@ -23,6 +23,8 @@ _UNIX_TIME_S = 10**8
 _MOST_S = units.MAX_DURATION_S
 _DAY_NUMBER = re.compile(r"[45]\d{4}(?:[.,]\d+)?")
 _BLANKS = ("", "-", "null", "none", "na", "n/a", "nan", "\\n")
+# Fewer, since Nan and Na are names.
+_NO_MEMBER = ("NULL", "null", "\\N")
 
 
 class Task(NamedTuple):
@@ -34,6 +36,7 @@ class Task(NamedTuple):
     cost: float
     # The latest start, counted from when the task was sent.
     deadline_us: int | None
+    member: str | None = None
 
 
 class Trace(NamedTuple):
@@ -44,7 +47,7 @@ class Trace(NamedTuple):
 
 class _Rows:
     def __init__(self, sheet: Sheet, mark: DecimalMark | None, order: DateOrder | None) -> None:
-        numeric = [field for field in sheet.columns if field not in ("tenant", "queue")]
+        numeric = [field for field in sheet.columns if field not in ("tenant", "queue", "member")]
         numbers = (row[field] for _, row in sheet.rows for field in numeric)
         self._mark = mark or cells.find_decimal_mark(numbers, sheet.separator)
         self._order = order or cells.find_date_order(row["arrival"] for _, row in sheet.rows)
@@ -60,14 +63,21 @@ class _Rows:
 
         return Task(
             read("arrival", self._sent_us),
-            read("tenant", lambda text, _: units.parse_tenant(text) or units.DEFAULT_TENANT),
+            read("tenant", self._tenant),
             row.get("queue") or DEFAULT_QUEUE,
             read("duration", self._length_us),
             read("cost", self._cost),
             None
             if row.get("deadline", "").lower() in _BLANKS
             else read("deadline", self._length_us),
+            read("member", self._member),
         )
+
+    def _tenant(self, text: str, _field: str) -> str:
+        return units.parse_tenant(cells.read_id(text)) or units.DEFAULT_TENANT
+
+    def _member(self, text: str, _field: str) -> str | None:
+        return None if text in _NO_MEMBER else units.parse_member(cells.read_id(text))
 
     def _seconds(self, text: str, field: str) -> Decimal:
         if not text:
@@ -114,6 +124,12 @@ def _refuse_day_numbers(sheet: Sheet) -> None:
                 )
 
 
+def _place_in_trace(task: Task) -> tuple[int, str, str, int, float, int, str]:
+    """Every field breaks ties, so that the order of the rows cannot change the result."""
+    deadline_us = -1 if task.deadline_us is None else task.deadline_us
+    return (*task[:5], deadline_us, task.member or "")
+
+
 def read_trace(
     path: Path,
     mark: DecimalMark | None = None,
@@ -131,8 +147,7 @@ def read_trace(
         raise TraceError(f"{path}: {error}") from None
     if not tasks:
         raise TraceError(f"{path}: there is a header, and no rows below it")
-    # Every field breaks ties, so that the order of the rows cannot change the result.
-    tasks.sort(key=lambda task: (*task[:-1], -1 if task.deadline_us is None else task.deadline_us))
+    tasks.sort(key=_place_in_trace)
     first_us = tasks[0].sent_us
     return Trace(
         [task._replace(sent_us=task.sent_us - first_us) for task in tasks],

@@ -1,35 +1,17 @@
 import csv
-import json
 import signal
 
 import pytest
-from click.testing import CliRunner
+import redis
 
-from fairqueue._cli import main
+from fairqueue import Policy
+from fairqueue._broker.local import local_server
+from fairqueue._simulation.plan import pools_for
+from fairqueue._simulation.replay import replay
+from fairqueue._simulation.trace import read_trace
 from tests.support.fleet import APP
 from tests.support.servers import PROGRAM
 from tests.support.waiting import wait_for
-
-
-@pytest.fixture
-def simulate(tmp_path):
-    def simulate(rows, *policies, slots=1, options=("--json",)):
-        trace = tmp_path / "trace.csv"
-        if rows:
-            trace.write_text(
-                "\n".join(["arrival_s,tenant,duration_s,cost,deadline_s,queue", *rows])
-            )
-        words = ["simulate", str(trace), "--slots", str(slots), *options]
-        for number, policy in enumerate(policies):
-            (tmp_path / f"p{number}.toml").write_text(policy)
-            words += ["--policy", str(tmp_path / f"p{number}.toml")]
-        done = CliRunner().invoke(main, words + ([] if PROGRAM else ["--embedded"]))
-        assert done.exit_code == 0, (done.output, done.exception)
-        if "--json" not in options:
-            return done.output
-        return [run["tenants"] for run in json.loads(done.stdout)["runs"]]
-
-    return simulate
 
 
 def test_a_quiet_tenant_passes_a_flood_of_day_long_tasks(simulate):
@@ -72,21 +54,43 @@ def test_patient_and_stock_queues(simulate):
     assert (fair["a"]["wait"]["max"], fair["b"]["wait"]["max"]) == (4, 4.5)
 
 
-def test_the_table_and_the_plot(simulate, tmp_path):
+def test_a_tenants_own_alert_age_replaces_the_queues(simulate):
+    policy = """
+        queues.celery.alert_age = "50s"
+        tenants.strict.alert_age = "5s"
+        tenants.free.alert_age = "never"
+    """
+    rows = ["0,a,100", "1,free,1", "1,plain,1", "90,plain,1", "90,strict,1"]
+    for run in simulate(rows, policy):
+        late = {tenant: own["past_alert_age"] for tenant, own in run.items()}
+        assert late == {"a": 0, "free": 0, "plain": 1, "strict": 1}
+
+
+def test_a_replay_counts_quotas_and_writes_no_usage(tmp_path):
+    (tmp_path / "t.csv").write_text("arrival,tenant,duration\n0,a,1\n5,a,1\n")
+    trace, policy = read_trace(tmp_path / "t.csv"), Policy(defaults={"quota": "1/day"})
+    with local_server(program=PROGRAM) as server, redis.Redis.from_url(server.url) as client:
+        fates = replay(trace, policy, pools_for(trace, policy, 1), server)
+        assert [fate.outcome for fate in fates] == ["ran", "quota"]
+        assert client.keys("*")
+        assert not client.keys("*usage*")
+
+
+def test_the_table_and_the_plot(command, tmp_path):
     rows = ["0,[red]$a$,90", "1,b,1"]
-    table = simulate(rows, options=("--plot", str(tmp_path / "waits.png")))
+    table = command(rows, options=("--plot", str(tmp_path / "waits.png"))).output
     assert "[red]$a$" in table
     assert "89.0s" in table
     assert (tmp_path / "waits.png").read_bytes().startswith(b"\x89PNG")
 
 
-def test_record_writes_what_simulate_reads(fleet, simulate):
+def test_record_writes_what_simulate_reads(fleet, runs):
     tasks = fleet.setup({"lease": "4s"})
     fleet.worker(slots=1)
     recorder = fleet.spawn("-m", "fairqueue", "-A", APP, "record", "trace.csv")
     wait_for(lambda: "Recording" in recorder.log or recorder.popen.poll(), 60)
-    tasks.work.apply_async(("late",), countdown=5, deadline=1)
-    tasks.work.apply_async(("a, b", 0.2), cost=3, deadline="1m")
+    tasks.work.apply_async(("@late",), countdown=5, deadline=1)
+    tasks.work.apply_async(("a, b", 0.2), cost=3, deadline="1m", member="=zoë b/c")
     wait_for(lambda: "a, b" in (fleet.folder / "trace.csv").read_text())
     recorder.popen.send_signal(signal.SIGTERM)
     assert recorder.popen.wait(30) == 0
@@ -94,7 +98,10 @@ def test_record_writes_what_simulate_reads(fleet, simulate):
     assert (ran["tenant"], ran["cost"], ran["queue"]) == ("a, b", "3", "celery")
     assert float(ran["duration_s"]) >= 0.2
     assert 50 < float(ran["deadline_s"]) < 70
-    assert (expired["tenant"], expired["duration_s"]) == ("late", ran["duration_s"])
+    assert (expired["tenant"], expired["duration_s"]) == ("'@late", ran["duration_s"])
     assert fleet.drained().totals.accepted == 2
-    assert simulate(None)[1]["a, b"]["ran"] == 1
+    assert (ran["member"], expired["member"]) == ("'=zoë b/c", "")
+    _, fair = runs(None)
+    assert (fair["tenants"].keys(), fair["tenants"]["a, b"]["ran"]) == ({"a, b", "@late"}, 1)
+    assert [own["member"] for own in fair["members"]["top"]] == ["=zoë b/c"]
     wait_for(lambda: not fleet.redis.hexists("{fq}:meta", "trace"))

@@ -1,5 +1,6 @@
 import pytest
 
+from fairqueue._simulation.cells import read_id, write_id
 from fairqueue._simulation.columns import ColumnNames
 from fairqueue._simulation.sheet import TraceError
 from fairqueue._simulation.trace import Task, read_trace
@@ -125,3 +126,44 @@ def test_a_bad_column_choice_says_why(read, choices, message):
 def test_one_column_may_serve_two_fields(read):
     tasks = read(PLAIN, names=ColumnNames(["cost=duration_s"])).tasks
     assert tasks == [TASKS[0]._replace(cost=1.5), TASKS[1]._replace(cost=1200)]
+
+
+def with_column(name, first="ann", second=""):
+    return f"{HEADER.strip()},{name}\n0,zoë,1.5,{first}\n2.25,b,1200,{second}\n"
+
+
+@pytest.mark.parametrize("nobody", ["", "NULL", "\\N"])
+@pytest.mark.parametrize("member", ["ann", "Nan", "007", '"1,5"'])
+@pytest.mark.parametrize(("name", "choices"), [("Member", []), ("User ID", ["member=userId"])])
+def test_a_member_is_text(read, name, choices, member, nobody):
+    tasks = read(with_column(name, member, nobody), names=ColumnNames(choices)).tasks
+    assert tasks == [TASKS[0]._replace(member=member.strip('"')), TASKS[1]]
+
+
+@pytest.mark.parametrize("name", ["user", "user_id", "member_id", "members"])
+def test_no_other_column_is_taken_for_the_member(read, name):
+    assert read(with_column(name)).tasks == TASKS
+
+
+def test_a_member_column_that_names_the_tenant_names_no_member(read):
+    assert (
+        read(PLAIN.replace("tenant", "member"), names=ColumnNames(["tenant=member"])).tasks == TASKS
+    )
+
+
+def test_a_member_that_is_too_long_is_named_by_its_line(read):
+    with pytest.raises(TraceError, match="line 2: member: a member id has at most"):
+        read(with_column("member", "x" * 9999))
+
+
+def test_rows_that_differ_only_by_member_have_one_order(read):
+    header, rows = "arrival,tenant,duration,member\n", ["0,a,1,y\n", "0,a,1,\n", "0,a,1,x\n"]
+    assert read(header + "".join(rows)) == read(header + "".join(reversed(rows)))
+
+
+@pytest.mark.parametrize(
+    ("name", "cell"),
+    [("=1+1", "'=1+1"), ("'@a", "''@a"), ("-1+1", "'-1+1"), ("-100", "-100"), ("'t", "'t")],
+)
+def test_an_id_is_no_formula_and_reads_back(name, cell):
+    assert (write_id(name), read_id(cell)) == (cell, name)

@@ -1,5 +1,6 @@
 -- What `fairqueue record` hears while it listens: a line for each task that ran or expired.
---   queue tenant name due deadline cost microseconds_run   (the last is '-' if it never ran)
+--   queue tenant name due deadline cost microseconds_run member
+-- The time is '-' if it never ran, and the member is '' if it has none.
 -- An ACL may forbid Pub/Sub, which must not stop any work.
 local keys = require('call.keys')
 local util = require('call.util')
@@ -24,8 +25,8 @@ function trace.look_for_listener(ctx)
 end
 
 function trace.record(ctx, task, took_us)
-  pcall(call, 'PUBLISH', ctx.trace_channel, string.format('%s %s %s %d %d %.14g %s', task.queue, task.tenant,
-    task.name, task.due, task.deadline, task.cost, took_us and util.int(took_us) or '-'))
+  pcall(call, 'PUBLISH', ctx.trace_channel, string.format('%s %s %s %d %d %.14g %s %s', task.queue, task.tenant,
+    task.name, task.due, task.deadline, task.cost, took_us and util.int(took_us) or '-', task.member or ''))
 end
 
 return trace
