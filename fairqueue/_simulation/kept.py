@@ -40,7 +40,7 @@ def warnings(trace: Trace, policy: Policy, slots: int) -> Iterator[str]:
         kept = sum(policy._queue(name)._kept_slots for name in pool.keeping)
         if kept >= pool.slots:
             yield (
-                f"the kept slots do not fit: it keeps {kept:,} of {pool.slots:,}, and everyone "
+                f"the kept slots do not fit: it asks for {kept:,} of {pool.slots:,}, and everyone "
                 f"else always gets one. Keep fewer, or give --slots {kept + 1} or more."
             )
         for name in pool.keeping:

@@ -110,8 +110,9 @@ def _kept_slots(run: Run, kept: KeptSlots, top: int, printable: Printable) -> Gr
         table.add_row(Text(f"{len(changes):,} {title}", "bold"))
         for change in changes[:top]:
             table.add_row(Text(printable(f"  {change.name}")), *_change_cells(change))
+    verb = "keeps" if kept.slots < run.slots else "asks for"
     heading = (
-        f"\n{printable(run.name)} keeps {kept.slots:,} of {count(run.slots, 'slot')}. "
+        f"\n{printable(run.name)} {verb} {kept.slots:,} of {count(run.slots, 'slot')}. "
         "Without kept slots -> with them:\n"
     )
     idle = " -> ".join(

@@ -1,4 +1,9 @@
+import subprocess
+import sys
+
 import pytest
+
+from tests.docs.test_samples import samples
 
 PLANS = 'plans.gold = {}\ntenants.acme.plan = "gold"\n'
 KEEPING = PLANS + "[queues.celery]\nheadroom = 1\nreserved_for_plans = { gold = 2 }"
@@ -54,7 +59,7 @@ def test_a_patient_queue_keeps_its_own_slots(runs):
     ("row", "slots", "warning"),
     [
         ("0,acme,1", 4, None),
-        ("0,acme,1", 3, "do not fit: it keeps 3 of 3"),
+        ("0,acme,1", 3, "do not fit: it asks for 3 of 3"),
         ("0,other,1", 4, "plan gold has slots in queue celery, and no task there"),
         ("0,acme,1,,,mail", 4, "queue celery keeps slots, and the trace has no task in it"),
     ],
@@ -73,3 +78,12 @@ def test_the_table_and_the_plot(command, tmp_path):
     for words in ("plan gold", "90.0s -> 0", "2 gained", "[red]$a$", "0 (0.0%) -> 14.8m (37.1%)"):
         assert words in cost
     assert "37.1% of slot time" in (tmp_path / "waits.svg").read_text()
+
+
+def test_the_how_to_shows_what_the_command_prints(command, tmp_path):
+    (script,), (policy,), (shown,) = (
+        samples("docs/how-to/simulate.md", language) for language in ("python", "toml", "text")
+    )
+    subprocess.run([sys.executable, "-c", script], cwd=tmp_path, check=True)
+    printed = command(None, policy, slots=8, options=()).stdout.replace("p0", "sold")
+    assert " ".join(printed.split()).endswith(" ".join(shown.split()))
