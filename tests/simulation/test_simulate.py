@@ -89,7 +89,7 @@ def test_record_writes_what_simulate_reads(fleet, runs):
     fleet.worker(slots=1)
     recorder = fleet.spawn("-m", "fairqueue", "-A", APP, "record", "trace.csv")
     wait_for(lambda: "Recording" in recorder.log or recorder.popen.poll(), 60)
-    tasks.work.apply_async(("@late",), countdown=5, deadline=1)
+    tasks.work.apply_async(("@late",), countdown=5, deadline=1, member="bo")
     tasks.work.apply_async(("a, b", 0.2), cost=3, deadline="1m", member="=zoë b/c")
     wait_for(lambda: "a, b" in (fleet.folder / "trace.csv").read_text())
     recorder.popen.send_signal(signal.SIGTERM)
@@ -100,8 +100,8 @@ def test_record_writes_what_simulate_reads(fleet, runs):
     assert 50 < float(ran["deadline_s"]) < 70
     assert (expired["tenant"], expired["duration_s"]) == ("'@late", ran["duration_s"])
     assert fleet.drained().totals.accepted == 2
-    assert (ran["member"], expired["member"]) == ("'=zoë b/c", "")
+    assert (ran["member"], expired["member"]) == ("'=zoë b/c", "bo")
     _, fair = runs(None)
     assert (fair["tenants"].keys(), fair["tenants"]["a, b"]["ran"]) == ({"a, b", "@late"}, 1)
-    assert [own["member"] for own in fair["members"]["top"]] == ["=zoë b/c"]
+    assert {own["member"] for own in fair["members"]["top"]} == {"=zoë b/c", "bo"}
     wait_for(lambda: not fleet.redis.hexists("{fq}:meta", "trace"))

@@ -25,8 +25,9 @@ function trace.look_for_listener(ctx)
 end
 
 function trace.record(ctx, task, took_us)
-  pcall(call, 'PUBLISH', ctx.trace_channel, string.format('%s %s %s %d %d %.14g %s %s', task.queue, task.tenant,
-    task.name, task.due, task.deadline, task.cost, took_us and util.int(took_us) or '-', task.member or ''))
+  local line = string.format('%s %s %s %d %d %.14g %s %s', task.queue, task.tenant, task.name, task.due,
+    task.deadline, task.cost, took_us and util.int(took_us) or '-', task.member or '')
+  pcall(call, 'PUBLISH', ctx.trace_channel, line)
 end
 
 return trace
