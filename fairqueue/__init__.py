@@ -1,6 +1,7 @@
 """Fair scheduling, bounded queues and overload control for Celery on Redis."""
 
 from fairqueue._app import FairQueue
+from fairqueue._broker.listing import TaskInfo
 from fairqueue._broker.usage import QuotaUsage, RateUsage, Usage, UsageTotals
 from fairqueue._celery.current import Current
 from fairqueue._celery.flow import Use
@@ -16,11 +17,14 @@ from fairqueue._errors import (
 )
 from fairqueue._limits.slots import Slot
 from fairqueue._policy.model import Policy
+from fairqueue.monitoring._single_task import FoundTask
+from fairqueue.monitoring._why import Reason
 
 __all__ = [
     "CostTooHigh",
     "Current",
     "FairQueue",
+    "FoundTask",
     "Overloaded",
     "Policy",
     "PolicyError",
@@ -30,8 +34,10 @@ __all__ = [
     "QuotaUsage",
     "RateLimited",
     "RateUsage",
+    "Reason",
     "Refused",
     "Slot",
+    "TaskInfo",
     "Usage",
     "UsageTotals",
     "Use",

@@ -38,6 +38,7 @@ from fairqueue._errors import PolicyError
 from fairqueue._hooks.check import check_celery
 from fairqueue._limits.limiter import Limiter, OnError
 from fairqueue._limits.slots import Slot, SlotKeeper
+from fairqueue._operations import Operations, tenant_id
 from fairqueue._policy import units
 from fairqueue._policy.model import Algorithm, parse_override, parse_resource_override
 from fairqueue._policy.source import PolicyLike, PolicySource
@@ -50,13 +51,7 @@ R = TypeVar("R")
 _LIMITER_TIMEOUT_S = 0.25
 
 
-def _tenant_id(tenant: units.TenantId) -> str:
-    if (text := units.parse_tenant(tenant)) is None:
-        raise ValueError(f"{tenant!r} names no tenant")
-    return text
-
-
-class FairQueue:
+class FairQueue(Operations):
     """Makes a Celery app fair. The policy is a TOML file's path, a dict, a `Policy` or nothing."""
 
     def __init__(self, app: Any, policy: PolicyLike = None) -> None:
@@ -66,6 +61,8 @@ class FairQueue:
             raise PolicyError("this Celery app has a FairQueue already; import that one")
         check_celery()
         self._app = app
+        # The commands set this, since they are run to reach the store.
+        self._ignores_eager_mode = False
         self._source = PolicySource(policy)
         self._server = KombuServer(app.connection_for_write)
         self._broker = Broker(Client(self._server, patient=True), self._source.current)
@@ -206,13 +203,13 @@ class FairQueue:
     ) -> Usage:
         """What the tenant has left now, and has used on those UTC days: by default, this month."""
         if self._is_eager():
-            return usage.of_unused(self._broker.policy(), _tenant_id(tenant), since, until)
+            return usage.of_unused(self._broker.policy(), tenant_id(tenant), since, until)
         self._publisher.refusals.flush()
-        return usage.read(self._broker, _tenant_id(tenant), since, until)
+        return usage.read(self._broker, tenant_id(tenant), since, until)
 
     def refund(self, tenant: units.TenantId, cost: float) -> None:
         """Gives the tenant that much quota back, and takes it off today's cost."""
-        name, amount = _tenant_id(tenant), units.parse_cost(cost)
+        name, amount = tenant_id(tenant), units.parse_cost(cost)
         if not self._is_eager():
             usage.refund(self._broker, name, amount)
         self._publisher.refusals.clear()
@@ -221,14 +218,14 @@ class FairQueue:
         """Overrides the tenant's keys for the whole fleet. `None` removes one key's override."""
         layer = parse_override(self._broker.policy(), keys)
         unset = [key for key, value in keys.items() if value is None]
-        name = _tenant_id(tenant)
+        name = tenant_id(tenant)
         if not self._is_eager():
             admin.set_override(self._broker, name, layer, unset)
         self._publisher.refusals.clear()
 
     def reset_tenant(self, tenant: units.TenantId) -> None:
         """Returns the tenant to what the policy says."""
-        name = _tenant_id(tenant)
+        name = tenant_id(tenant)
         if not self._is_eager():
             admin.reset_override(self._broker, name)
         self._publisher.refusals.clear()
@@ -259,7 +256,7 @@ class FairQueue:
 
     def _is_eager(self) -> bool:
         """Then nothing is limited, and Redis is not needed."""
-        return bool(self._app.conf.task_always_eager)
+        return bool(self._app.conf.task_always_eager) and not self._ignores_eager_mode
 
     def _on_worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:

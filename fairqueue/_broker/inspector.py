@@ -336,10 +336,16 @@ def overrides(broker: Broker) -> dict[str, Override]:
 
 
 def inspect(
-    broker: Broker, *, queues: Iterable[str] = (), most: int = 1000, named: Iterable[str] = ()
+    broker: Broker,
+    *,
+    queues: Iterable[str] = (),
+    most: int = 1000,
+    named: Iterable[str] = (),
+    only: str | None = None,
 ) -> stats.Stats:
     """Every queue that has had work or is in `queues` or the policy.
 
+    With `only`, it reads that queue and no resource.
     Each lists its `most` notable tenants, and those of `named` that have work or lately had some.
     """
     keys, policy, named = broker.keys, broker.policy(), list(named)
@@ -364,7 +370,8 @@ def inspect(
     by_id = {it["worker_id"]: w for it, w in zip(live, workers, strict=True) if "layout" in it}
     kept, figures = KeptFigures(broker, by_id), {}
     old_queues = set(old_queue_names(broker))
-    for name in sorted({*records.queue_names(broker), *old_queues, *configured}):
+    names = [only] if only else sorted({*records.queue_names(broker), *old_queues, *configured})
+    for name in names:
         reading = _QueueReading(broker, name, most, kept.of_queue(name), name in old_queues)
         able = workers if name in served or not reading.has_own_work else []
         figures[name] = reading.figures([w for w in able if name in w.queues], named)
@@ -372,7 +379,10 @@ def inspect(
             policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
     return stats.Stats(
         queues=figures,
-        resources={name: resource_figures.of_resource(broker, name) for name in policy.resources},
+        resources={
+            name: resource_figures.of_resource(broker, name)
+            for name in (() if only else policy.resources)
+        },
         workers=sorted(workers, key=lambda worker: worker.hostname),
         dead=dead,
         policies=policies,

@@ -79,6 +79,8 @@ class Keys:
         self.dead = f"{shared}dead"
         self.dead_times = f"{shared}dead-times"
         self.queues = f"{own}queues"
+        self.lease_times = f"{own}lease-times"
+        self.changes = f"{own}changes"
         self.resource_overrides = f"{own}resource-overrides"
         self.rules_by_policy = f"{own}rules-by-policy"
 

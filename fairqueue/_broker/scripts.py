@@ -20,13 +20,13 @@ Access = Literal["reads", "adds", "drains"]
 _FLAGS: dict[Access, str] = {"reads": "'no-writes'", "adds": "", "drains": "'allow-oom'"}
 _READ = (
     "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "check_fit",
-    "has_rules", "allowance",
+    "has_rules", "allowance", "find", "list_running", "list_queued", "list_scheduled", "list_dead",
 )  # fmt: skip
 _ADD = ("enqueue", "reserve", "upload", "limit")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}
 NEED_NO_RULES = frozenset((
     "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "store_rules",
-    "add_figures",
+    "add_figures", "note_change", "sample", "list_running", "list_dead",
 ))  # fmt: skip
 
 # A library cannot use `string` or `redis.call` while it loads, so modules load on first use.

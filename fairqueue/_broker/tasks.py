@@ -10,6 +10,8 @@ from typing import NamedTuple, TypedDict
 from fairqueue._broker.names import Copy, escape, escape_once, owner_name, parse_owner, unescape
 
 NO_ITEM = "-"
+# What stands for the priority of a task that has been bumped.
+BUMPED = "."
 _REQUEST_NUMBERS, _TAIL_NUMBERS = struct.Struct("<dddB"), struct.Struct("<dHI")
 _HEAD_NUMBERS = struct.Struct("<BBHddd")
 # A larger payload is stored apart from the task's record, except for the part that is kept.
@@ -155,6 +157,10 @@ class StoredTask(NamedTuple):
         names = filter(None, self.resources.split("+"))
         return [Copy.parse(f"{name}={keys.get(name, '')}") for name in names]
 
+    def key(self, kind: str) -> str:
+        """Its "order" or its "unique" key, or empty."""
+        return unescape(str((self.flow or {}).get(kind, "")))
+
     @classmethod
     def parse(cls, ref: bytes, record: bytes, overflow: bytes) -> StoredTask:
         _, flags, tries, due_ms, seq, deadline_ms = _HEAD_NUMBERS.unpack_from(record)
@@ -167,7 +173,7 @@ class StoredTask(NamedTuple):
         return cls(
             unescape(queue),
             tenant,
-            int(lane[0]),
+            0 if lane[0] == BUMPED else int(lane[0]),
             lane[1:].removeprefix("!"),
             int(due_ms),
             int(deadline_ms),

@@ -52,7 +52,7 @@ def due_times(tenant: Record, now_ms: int) -> list[int]:
 def needed_copies(tenant: Record) -> list[Copy]:
     """Those that its first strands name. In layout 1 a lane's own name has its resources."""
     names = [lane for lane in _lanes(tenant) if lane[0].isdigit() and not lane.endswith("*")]
-    names += [one["name"] for one in tenant["strands"] or () if one["name"][0].isdigit()]
+    names += [one["name"] for one in tenant["strands"] or () if not one["name"][0].isalpha()]
     lists = (name[1:].lstrip("!").partition("/")[0] for name in names)
     parts = {part for listed in lists for part in listed.split("+") if part}
     return [Copy.parse(part) for part in sorted(parts)]

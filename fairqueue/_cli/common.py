@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import getpass
 import json
 import math
 import re
@@ -20,13 +21,11 @@ from pydantic import BaseModel
 from redis import exceptions
 
 from fairqueue._app import FairQueue, attached
-from fairqueue._broker import policies
+from fairqueue._broker import changes, policies
 from fairqueue._broker.client import UNREACHABLE
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._policy import units
-from fairqueue._policy.explain import did_you_mean
 from fairqueue._policy.source import tolerating_errors
-from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import address, printable, without_passwords
 
 _NAME_THE_APP = "Name it as you do for Celery, before the command: fairqueue -A tasks status"
@@ -69,6 +68,13 @@ def valid_tenant(text: str) -> str:
     return parsed
 
 
+def valid_id(text: str) -> str:
+    """The type of an argument that is a task's id or name."""
+    if not text:
+        raise ValueError("it cannot be empty")
+    return text
+
+
 def flags_for(model: type[BaseModel]) -> list[click.Option]:
     """An option for each of the model's keys."""
     return [
@@ -90,6 +96,11 @@ def given_keys(
     if not given:
         raise click.UsageError(f"Give a {noun} to set, such as {example}.")
     return {key: value or None for key, value in given.items()}
+
+
+def as_pairs(given: Mapping[str, str | None]) -> str:
+    """What `given_keys` gave, as it could be typed again."""
+    return " ".join(f"{key}={value or ''}" for key, value in given.items())
 
 
 class Failure(click.ClickException):
@@ -184,6 +195,7 @@ def session() -> Session:
 def fair_queue() -> FairQueue:
     """The FairQueue of the app that -A names."""
     fq = session().fq
+    fq._ignores_eager_mode = True
     try:
         fq._server.describe()
     except PolicyError:
@@ -225,12 +237,10 @@ def fair_queue_for_reading() -> FairQueue:
 
 def known_queues(fq: FairQueue, only: str | None = None) -> list[str]:
     """Every queue, or just the one that the user named, which must exist."""
-    names = Watch(fq).queue_names()
-    if only is None:
-        return names
-    if only not in names:
-        raise Failure(f"There is no queue {only!r}; {did_you_mean(only, names, 'queues')}")
-    return [only]
+    try:
+        return fq._known_queues(only)
+    except ValueError as error:
+        raise Failure(str(error)) from None
 
 
 def confirm(question: str, yes: bool) -> None:
@@ -242,6 +252,15 @@ def confirm(question: str, yes: bool) -> None:
         ) from None
     if not is_sure:
         raise Failure("Nothing was changed.")
+
+
+def note_change(what: str) -> None:
+    """Adds to the log of changes that the console shows."""
+    try:
+        user = getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        user = "someone"
+    changes.note(session().fq._broker, f"{user} (command line)", what)
 
 
 def warn(message: str) -> None:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import click
-from kombu.exceptions import OperationalError
-from redis import RedisError
 
 from fairqueue._broker import admin
 from fairqueue._celery.worker.reporting import Reporter
@@ -13,10 +11,12 @@ from fairqueue._cli.common import (
     confirm,
     fair_queue,
     known_queues,
+    note_change,
     valid_tenant,
     warn,
     yes_option,
 )
+from fairqueue._operations import UnreportedPurgeError
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted
 
@@ -34,15 +34,14 @@ def _set_paused(tenant: str | None, queue: str | None, bare: tuple[str, ...], pa
         raise click.UsageError(_NAME_ONE)
     fq = fair_queue()
     queues = known_queues(fq, queue)
-    if queue is None:
-        admin.pause_tenant(fq._broker, str(tenant), paused)
-    elif paused and not fq._broker.policy()._queue(queue).enabled:
-        raise click.UsageError(f"Queue {queue!r} has enabled = false, so it cannot be paused.")
-    else:
-        admin.pause_queue(fq._broker, queue, paused)
+    try:
+        (fq.pause if paused else fq.resume)(tenant=tenant, queue=queue)
+    except ValueError as error:
+        raise click.UsageError(str(error)) from None
     waiting = counted(sum(admin.count_waiting(fq._broker, q, tenant) for q in queues), "task")
     subject = f"tenant {tenant!r}" if tenant else f"queue {queue!r}"
-    click.echo(f"{'Paused' if paused else 'Resumed'} {subject}, which has {waiting} waiting.")
+    note_change(what := f"{'Paused' if paused else 'Resumed'} {subject}")
+    click.echo(f"{what}, which has {waiting} waiting.")
 
 
 @click.command()
@@ -83,19 +82,18 @@ def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...
     whose = f" of tenant {tenant!r}" * bool(tenant) + f" in queue {queue!r}" * bool(queue)
     # Import the tasks, since one may have its own result backend that must hear of the revoke.
     fq._app.loader.import_default_modules()
-    revoked = 0
     if waiting := sum(admin.count_waiting(broker, name, tenant) for name in queues):
         confirm(f"Revoke {counted(waiting, 'waiting task')}{whose}? This cannot be undone.", yes)
-        revoked = sum(admin.purge(broker, name, tenant) for name in queues)
-    # Also with nothing to revoke, so that a purge that was interrupted can be finished.
     try:
-        for name in queues:
-            Reporter(fq._app, broker).drain(name)
-    except (RedisError, OSError, OperationalError) as error:
-        raise Failure(
-            "The purged tasks will not run, but the result backend was not told of them all "
-            f"({error}). A worker will tell it."
-        ) from None
+        if not (waiting or yes):
+            # Nobody has agreed to revoke what comes now. This finishes a purge that was cut off.
+            fq._report_purge(queues)
+        revoked = fq.purge(tenant=tenant, queue=queue) if waiting or yes else 0
+    except UnreportedPurgeError as error:
+        note_change(f"Purged the waiting tasks{whose}")
+        raise Failure(str(error)) from None
+    if revoked:
+        note_change(f"Purged {counted(revoked, 'task')}{whose}")
     click.echo(f"Revoked {counted(revoked, 'task')}{whose}.")
     if stock := sum(Watch(fq).stock_tasks(queues).values()):
         warn(f"Stock Celery's lists still have {counted(stock, 'task')}; see `celery purge`.")

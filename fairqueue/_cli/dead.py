@@ -13,6 +13,7 @@ from fairqueue._cli.common import (
     fair_queue,
     fair_queue_for_reading,
     json_option,
+    note_change,
     print_json,
     yes_option,
 )
@@ -82,10 +83,14 @@ def show(dead_id: str, as_json: bool) -> None:
 def _remove(ids: tuple[str, ...], every: bool, yes: bool, *, retry: bool) -> None:
     if bool(ids) == every:
         raise click.UsageError("Give the ids from `fairqueue dead list`, or else --all.")
-    broker = fair_queue()._broker
+    fq = fair_queue()
+    broker, remove = fq._broker, fq.retry_dead if retry else fq.drop_dead
     if every and (ids := tuple(task.dead_id for task in admin.list_dead(broker))[::-1]):
         confirm(f"{'Retry' if retry else 'Drop'} {counted(len(ids), 'dead task')}?", yes)
-    removed = {one: admin.remove_dead(broker, one, retry=retry) for one in dict.fromkeys(ids)}
+    removed = {one: bool(one) and remove(one) for one in dict.fromkeys(ids)}
+    if done := [one for one, was_there in removed.items() if was_there]:
+        which = counted(len(done), "dead task") if done[1:] else f"dead task {done[0]!r}"
+        note_change(f"{'Retried' if retry else 'Dropped'} {which}")
     click.echo(f"{'Requeued' if retry else 'Dropped'} {counted(sum(removed.values()), 'task')}.")
     if not every and not all(removed.values()):
         raise _missing([one for one, was_there in removed.items() if not was_there])

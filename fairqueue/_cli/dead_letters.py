@@ -6,10 +6,8 @@ import base64
 from datetime import datetime, timezone
 from typing import Any
 
-from kombu.serialization import prepare_accept_content
-
 from fairqueue._broker.admin import DeadTask
-from fairqueue._transport import envelope
+from fairqueue.monitoring import _arguments
 
 
 def summary(task: DeadTask) -> dict[str, Any]:
@@ -27,21 +25,7 @@ def summary(task: DeadTask) -> dict[str, Any]:
 
 
 def contents(app: Any, task: DeadTask) -> tuple[dict[str, Any], bytes | None]:
-    """What can be read of the message, and its bytes if that is not all of it."""
-    fields: dict[str, Any] = {}
-    raw = task.stored.payload.removeprefix(b"\n")
-    try:
-        message = envelope.unpack(task.stored)
-        fields["content_type"], raw = message["content-type"], message["body"]
-        # To kombu None means anything, and this process must not unpickle more than a worker.
-        body = envelope.decode_body(
-            message, prepare_accept_content(app.conf.accept_content or ["json"])
-        )
-        args, kwargs = (body["args"], body["kwargs"]) if isinstance(body, dict) else body[:2]
-        return fields | {"args": repr(args), "kwargs": repr(kwargs)}, None
-    except Exception as error:
-        said = f"{type(error).__name__}: {error}" if fields else "this is not a Celery message"
-        return fields | {"error": said}, raw
+    return _arguments.contents(app, task.stored, may_unpickle=True)
 
 
 def as_json(app: Any, task: DeadTask) -> dict[str, Any]:

@@ -17,6 +17,7 @@ _MODULES = {
     "why": "status",
     "check": "status",
     "exporter": "exporter",
+    "tasks": "tasks",
     "tenant": "tenant",
     "usage": "usage",
     "resource": "resource",

@@ -15,11 +15,13 @@ from fairqueue._broker.stats import CopyStats, ResourceStats
 from fairqueue._cli import tables
 from fairqueue._cli.common import (
     Count,
+    as_pairs,
     fair_queue,
     fair_queue_for_reading,
     flags_for,
     given_keys,
     json_option,
+    note_change,
     print_json,
 )
 from fairqueue._policy import units
@@ -240,9 +242,9 @@ def set_keys(name: str, key: str | None, pairs: tuple[str, ...], **options: str 
         raise click.UsageError("key is not a setting. For one key's copy, write --key KEY limit=4.")
     broker, copy = fair_queue()._broker, Copy(name, key)
     keys = _with_breaker_table(given, _settings(broker, copy)["breaker"][0])
-    # Not through `set_resource`, which writes nothing for an app in eager mode.
-    layer = parse_resource_override(keys)
-    resources.set_override(broker, copy, layer, [k for k, v in keys.items() if v is None])
+    parse_resource_override(keys)  # So that no setting is taken for an argument's name.
+    fair_queue().set_resource(name, key, **keys)
+    note_change(f"Set {as_pairs(given)} for {name_of(copy)}")
     _print_one(broker, copy)
 
 
@@ -261,11 +263,12 @@ def reset(name: str, key: str | None) -> None:
     removed = resources.read_override(broker, copy)
     if name not in broker.policy().resources and removed:
         resources.reset(broker, copy)
+        note_change(f"Reset {name_of(copy)}")
         click.echo(f"Removed the override of {name_of(copy)}, which the policy no longer has.")
         click.echo(f"It was: {_pairs(removed)}")
         return
-    broker.policy()._resource(name)
-    resources.reset(broker, copy)
+    fair_queue().reset_resource(name, key)
+    note_change(f"Reset {name_of(copy)}")
     if removed:
         again = _command("set", copy, f" {_pairs(removed)}")
         click.echo(f"Removed the override of {name_of(copy)}. To set it again: {again}\n")

@@ -17,11 +17,11 @@ from fairqueue._cli.common import (
     session,
     valid_tenant,
 )
+from fairqueue._cli.tasks import as_fields, whose
 from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import EXIT_CODES, findings
 from fairqueue.monitoring._shares import recent_shares
 from fairqueue.monitoring._watch import Watch
-from fairqueue.monitoring._why import reasons
 from fairqueue.monitoring._words import printable
 
 
@@ -90,13 +90,22 @@ def check(queue: str | None, as_json: bool) -> None:
 
 
 @click.command()
-@click.argument("tenant", type=valid_tenant)
+@click.argument("name", metavar="TENANT_OR_TASK_ID", type=valid_tenant)
 @json_option
-def why(tenant: str, as_json: bool) -> None:
-    """Say what a tenant's work waits for."""
-    found = reasons(Watch(fair_queue_for_reading()), tenant)
-    if as_json:
-        print_json({"tenant": tenant, "queues": [reason._asdict() for reason in found]})
+def why(name: str, as_json: bool) -> None:
+    """Say what a tenant's work, or one task, waits for."""
+    fq = fair_queue_for_reading()
+    found = fq.why(name)
+    if not found and (task := fq.find(name)):
+        if as_json:
+            print_json(as_fields(task))
+        else:
+            click.echo(f"This is {whose(task)}.\n{task.message}")
+    elif as_json:
+        print_json({"tenant": name, "queues": [reason._asdict() for reason in found]})
     else:
-        sentences = "\n".join(reason.message for reason in found)
-        click.echo(sentences or f"Tenant {tenant!r} has no work in any queue, and had none lately.")
+        nothing = (
+            f"Tenant {name!r} has no work in any queue, and had none lately. "
+            "No task has that id either."
+        )
+        click.echo("\n".join(reason.message for reason in found) or nothing)

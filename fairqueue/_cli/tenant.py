@@ -10,11 +10,13 @@ from fairqueue._app import FairQueue
 from fairqueue._broker import admin, inspector, policies
 from fairqueue._cli import tables
 from fairqueue._cli.common import (
+    as_pairs,
     fair_queue,
     fair_queue_for_reading,
     flags_for,
     given_keys,
     json_option,
+    note_change,
     print_json,
     valid_tenant,
 )
@@ -84,9 +86,9 @@ def set_keys(tenant_id: str, pairs: tuple[str, ...], **options: str | None) -> N
     Give each as weight=4 or as --weight 4. An empty value removes that key's override.
     """
     keys, fq = given_keys(pairs, options, example="weight=4"), fair_queue()
-    # Not through `set_tenant`, which writes nothing for an app in eager mode.
-    layer = parse_override(fq._broker.policy(), keys)
-    admin.set_override(fq._broker, tenant_id, layer, [k for k, v in keys.items() if v is None])
+    parse_override(fq._broker.policy(), keys)  # So that no key is taken for an argument's name.
+    fq.set_tenant(tenant_id, **keys)
+    note_change(f"Set {as_pairs(keys)} for tenant {tenant_id!r}")
     _print_one(fq, tenant_id)
 
 
@@ -98,7 +100,8 @@ set_keys.params += flags_for(TenantPolicy)
 def reset(tenant_id: str) -> None:
     """Return a tenant to what the policy says. A pause stays."""
     fq = fair_queue()
-    admin.reset_override(fq._broker, tenant_id)
+    fq.reset_tenant(tenant_id)
+    note_change(f"Reset tenant {tenant_id!r}")
     _print_one(fq, tenant_id)
 
 

@@ -19,6 +19,8 @@ _SLOTS = ("slot", "own_backlog", "kept_slots", "stalled", "max_running")
 
 
 class Reason(NamedTuple):
+    """What a tenant's work in one queue waits for."""
+
     queue: str
     waits_for: str
     message: str
@@ -57,7 +59,7 @@ def _resource_wait(
     return next(filter(None, closed), None)
 
 
-def _for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
+def for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> tuple[str, str]:
     running = f"{queue.running:,} running on {counted(queue.slots, 'slot')}"
     kept = f" {_kept.idle_slots(name, queue)}." if tenant.kept_back else ""
     if queue.late == "stalled":
@@ -74,7 +76,7 @@ def _for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> 
     return "slot", f"a free slot: {share}"
 
 
-def _stop_of_all(
+def stop_of_all(
     name: str, queue: QueueStats, tenant: TenantStats, settings: TenantPolicy
 ) -> tuple[str, str] | None:
     """What lets none of the tenant's queued tasks start."""
@@ -111,7 +113,7 @@ def _queued_parts(
         if not parts and (words := _resource_wait(tenant, copies, has_free_slot)):
             parts.append(_Part("resource", words, free))
         else:
-            parts.append(_Part(*_for_slot(name, queue, tenant, free), free))
+            parts.append(_Part(*for_slot(name, queue, tenant, free), free))
     return sorted(parts, key=lambda it: (it.is_held, it.waits_for != "resource", -it.tasks))
 
 
@@ -156,7 +158,7 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
     tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
     parts = []
     if tenant.queued:
-        if stop := _stop_of_all(name, queue, tenant, watch.settings(tenant_id)):
+        if stop := stop_of_all(name, queue, tenant, watch.settings(tenant_id)):
             parts = [_Part(*stop, tenant.queued)]
         else:
             parts = _queued_parts(name, queue, tenant, watch.copies(tenant_id, tenant, name))

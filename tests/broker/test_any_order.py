@@ -9,7 +9,7 @@ from functools import partial
 import pytest
 import redis
 
-from fairqueue._broker import admin, leasing, runs, usage
+from fairqueue._broker import admin, finding, leasing, listing, runs, usage
 from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.leasing import Ending, Keeping
 from fairqueue._broker.publishing import Batch
@@ -167,12 +167,28 @@ class Callers:
         self.world.t += self.draw.choice([0.01] * 8 + [0.5] * 8 + [1.5] * 8 + [100, -100])
         self.world.sweep("q r", insist=False)
 
+    def draw_id(self):
+        """Also checks that the list has every task, and that each can be found."""
+        world = self.world
+        tasks = listing.page(world.broker, listing.Wanted(), 1000).tasks
+        # A record starts with its state, and the first three are queued, scheduled and running.
+        stored = world.redis.hgetall(world.key("tasks"))
+        alive = [ref.decode().partition("#")[0] for ref, record in stored.items() if record[0] <= 3]
+        assert sorted(task.id for task in tasks if task.state != "dead") == sorted(alive)
+        task_id = self.draw.choice([*sorted(alive), "same"])
+        assert finding.find(world.broker, task_id) or task_id == "same"
+        return task_id
+
     def operate(self):
         broker, tenant, queue = self.world.broker, *map(self.draw.choice, (TENANTS, QUEUES))
         weight = TenantPolicy(weight=self.draw.choice([0.01, 1, 10_000]))
+        task_id = self.draw_id()
         self.draw.choice(
             [
                 partial(admin.revoke, broker, ["same", f"t{self.draw.randrange(300)}"]),
+                partial(finding.cancel, broker, task_id),
+                partial(finding.bump, broker, task_id),
+                partial(finding.bump, broker, task_id),
                 partial(admin.set_override, broker, tenant, weight),
                 partial(admin.pause_tenant, broker, tenant, self.draw.random() < 0.3),
                 partial(admin.purge, broker, queue, tenant),

@@ -245,6 +245,7 @@ class World:
             assert not any(count for key, count in counts.items() if key.startswith("waiting:"))
             allowed |= {f"q:{name}", f"q:{name}:counts", f"q:{name}:wake"}
             allowed |= {f"q:{name}:slots", f"q:{name}:slot-times"}
+            allowed |= {f"q:{name}:history", f"q:{name}:long-history"}
             assert not queue["claims"]
         # A worker's own record lasts until one lease after its last call.
         for worker in self.redis.zrange(self.key("lease-times"), 0, -1):

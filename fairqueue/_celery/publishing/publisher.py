@@ -26,7 +26,11 @@ from fairqueue._celery.publishing.call import (
 )
 from fairqueue._celery.publishing.describing import describe
 from fairqueue._celery.publishing.producer import TaskProducer
-from fairqueue._celery.publishing.transaction import Transaction, current_transaction
+from fairqueue._celery.publishing.transaction import (
+    Transaction,
+    announce_refusal,
+    current_transaction,
+)
 from fairqueue._errors import Refused
 from fairqueue._hooks import app as app_hooks
 from fairqueue._transport import envelope
@@ -107,11 +111,15 @@ class Publisher:
         withheld = None
         if transaction:
             part = transaction.part_for(self._connections, task.is_started)
-            part.add(call)
+            part.add(call, task)
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
-        with TaskProducer(self._connections, given, outgoing) as producer:
-            result = self._through_celery(call, producer)
+        try:
+            with TaskProducer(self._connections, given, outgoing) as producer:
+                result = self._through_celery(call, producer)
+        except Refused as refusal:
+            announce_refusal(task, refusal)
+            raise
         return self._following(result, outgoing.merged_into)
 
     def _through_celery(self, call: Call, producer: TaskProducer) -> Any:

@@ -9,15 +9,23 @@ from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
 
+from fairqueue import signals
 from fairqueue._broker.groups import RunOptions
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.refusals import Verdict
+from fairqueue._broker.tasks import NewTask
 from fairqueue._celery.publishing import results
 from fairqueue._celery.publishing.call import Call
 from fairqueue._celery.publishing.results import PendingResults
 from fairqueue._celery.publishing.threads import wait_for_room
+from fairqueue._errors import Refused
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.outgoing import Withheld
+
+
+def announce_refusal(task: NewTask, refusal: Refused) -> None:
+    about = {"task_id": task.task_id, "tenant": task.tenant, "member": task.member}
+    signals.task_refused.send(task.name, queue=task.queue, exception=refusal, **about)
 
 
 class AppPart:
@@ -25,6 +33,8 @@ class AppPart:
 
     def __init__(self, connections: Connections, batch: Batch, producer: Any) -> None:
         self.withheld, self.results = Withheld(batch), PendingResults(connections.app.backend)
+        # By tenant. One of these stands for the whole if it is refused.
+        self.first_tasks: dict[str, NewTask] = {}
         # How long to wait for room, rather than be refused.
         self._block_s = 0.0
         # The latest call's, for how to retry.
@@ -33,7 +43,8 @@ class AppPart:
         is_ours = producer is not None and connections.owns(producer.connection)
         self._producer = producer if is_ours else None
 
-    def add(self, call: Call) -> None:
+    def add(self, call: Call, task: NewTask) -> None:
+        self.first_tasks.setdefault(task.tenant, task)
         self._block_s, self._options = max(self._block_s, call.block_s), call.options
         self.results.add(call.task_id, call.options)
 
@@ -142,7 +153,9 @@ class Transaction:
         with self._discarding_on_error():
             for part in self._parts.values():
                 if verdict := part.commit():
-                    raise verdict.to_error()
+                    refusal, first = verdict.to_error(), next(iter(part.first_tasks.values()))
+                    announce_refusal(part.first_tasks.get(verdict.tenant, first), refusal)
+                    raise refusal
 
     @contextlib.contextmanager
     def _discarding_on_error(self) -> Iterator[None]:

@@ -16,6 +16,7 @@ from kombu.exceptions import DecodeError, OperationalError
 from kombu.serialization import prepare_accept_content
 from redis import RedisError
 
+from fairqueue import signals as own_signals
 from fairqueue._broker import admin, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import is_out_of_memory
@@ -218,6 +219,12 @@ class Reporter:
         if stored.name == lineage.CHORD_UNLOCK:
             yield lambda: backend.chord_error_from_stack(app.signature(request.args[1]), error)
         yield from self._announcements(kind, task, request, error)
+        about = {"task_id": stored.task_id, "tenant": stored.tenant, "member": stored.member}
+        about |= {"queue": stored.queue, "request": request}
+        if kind == "expired":
+            yield lambda: own_signals.task_expired.send(stored.name, **about)
+        elif kind in ("dead", "undecodable"):
+            yield lambda: own_signals.task_dead.send(stored.name, exception=error, **about)
 
     def _announcements(
         self, kind: str, task: Any, request: Any, error: Exception
@@ -240,6 +247,19 @@ class Reporter:
         if self.event_hostname:
             with self._app.events.default_dispatcher(self.event_hostname) as dispatcher:
                 dispatcher.send(event, **fields)
+
+
+def store_as_revoked(app: Any, stored: StoredTask) -> None:
+    """Shows a cancelled task's state at once. Its report follows, and does the rest."""
+    task, request = app.tasks.get(stored.name), request_of(app, stored)
+    try:
+        if _stores_errors(task, request):
+            error = _error_for("revoked", stored)
+            (task or app).backend.store_result(
+                stored.task_id, error, states.REVOKED, request=request
+            )
+    except Exception as error:
+        logger.warning("Task %r is cancelled; a worker will store that: %r", stored.task_id, error)
 
 
 def _is_loss(kind: str) -> bool:

@@ -32,6 +32,7 @@ function keys.open(meta)
       resource_overrides = own .. 'resource-overrides',
       ledgers = own .. 'ledgers',
       usage_months = own .. 'usage-months',
+      changes = own .. 'changes',
       groups = own .. 'groups',
       subscriptions = own .. 'subscriptions',
       watchers = own .. 'watchers',
@@ -89,7 +90,7 @@ end
 -- The keys of a queue whose names have no further part.
 keys.QUEUE_PARTS = {
   'counts', 'scheduled', 'oldest', 'expiry', 'timers', 'shed', 'debtors', 'at-share', 'wake', 'reports',
-  'report-leases', 'own-oldest', 'late-at', 'slots', 'slot-times',
+  'report-leases', 'own-oldest', 'late-at', 'slots', 'slot-times', 'history', 'long-history',
 }
 
 function keys.of_queue(queue_key, part)

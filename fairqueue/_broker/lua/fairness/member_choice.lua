@@ -11,10 +11,13 @@ local call, min, max = redis.call, math.min, math.max
 -- How many of the first members are compared by the slots that they hold.
 local COMPARED = 4
 
-local member_choice = {}
+local BUMPED_RANK = -1
 
+local member_choice = { BUMPED_RANK = BUMPED_RANK }
+
+-- A member with a bumped task goes first, and pays for that with its later turns.
 function member_choice.rank(m)
-  return math.floor(clock.rank(m))
+  return m.lanes and tenants.has_bumped(m) and BUMPED_RANK or math.floor(clock.rank(m))
 end
 
 function member_choice.is_capped(ctx, m)
@@ -58,6 +61,9 @@ end
 -- Brings the clock up to date without starting a task.
 local function advance_clock(ctx, t)
   local team, head = t.team, member_choice.first_ready(ctx, t, '0')[1]
+  if head and head.listed_rank == BUMPED_RANK then
+    return -- It may not be the one that has used least.
+  end
   local least = head and head.used
   least = has_own_work(t) and min(least or math.huge, team.own.used) or least
   if least then
@@ -124,6 +130,23 @@ local function first_below_share(accounts)
   end
 end
 
+local function next_account(ctx, t, own)
+  local first = member_choice.first_ready(ctx, t, '0')
+  if first[1] and first[1].listed_rank == BUMPED_RANK then
+    return first[1]
+  end
+  local accounts = with_own(first, own)
+  local team, best = t.team, accounts[1]
+  if not best then
+    return nil
+  end
+  clock.move_to(team, min(best.used, accounts[#accounts].used))
+  if best.running > 0 and team.ready + (own and 1 or 0) > 1 and not team.rules.by_cost then
+    return first_below_share(with_own(member_choice.first_ready(ctx, t, COMPARED - 1), own))
+  end
+  return best
+end
+
 -- The holder of the lanes to start a task from: a member, or the tenant if `has_own_lane`. Nil if there is
 -- none, and the tenant has then been changed.
 function member_choice.next_holder(ctx, t, has_own_lane)
@@ -131,16 +154,10 @@ function member_choice.next_holder(ctx, t, has_own_lane)
   if own then
     member_choice.lift(ctx, own)
   end
-  local accounts = with_own(member_choice.first_ready(ctx, t, '0'), own)
-  local team, best = t.team, accounts[1]
+  local best = own and tenants.has_bumped(t) and own or next_account(ctx, t, own)
   if not best then
     return nil
-  end
-  clock.move_to(team, min(best.used, accounts[#accounts].used))
-  if best.running > 0 and team.ready + (own and 1 or 0) > 1 and not team.rules.by_cost then
-    best = first_below_share(with_own(member_choice.first_ready(ctx, t, COMPARED - 1), own))
-  end
-  if best == own then
+  elseif best == own then
     return t
   end
   member_records.touch(best)

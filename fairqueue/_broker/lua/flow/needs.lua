@@ -54,7 +54,7 @@ end
 
 local function place_as_ready(s, goes_first)
   local priority, suspect = match(s.name, '^(.)(!?)')
-  strands.place(s, (goes_first and '/' or priority) .. suspect .. '*')
+  strands.place(s, (goes_first and tonumber(priority) and '/' or priority) .. suspect .. '*')
   s.t.q.is_dry = false
 end
 
@@ -70,8 +70,8 @@ end
 local function wait_at(ctx, s, r, held_until, is_backlogged)
   local state = s.state
   state.at = r.name
-  state.place = state.place
-    or string.sub(s.name, 1, 1) * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
+  local priority = tonumber(string.sub(s.name, 1, 1)) or -1 -- It has been bumped.
+  state.place = state.place or priority * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
   if held_until then
     waiters.add_sleeper(ctx, r, s.t, s.id, state.place, held_until)
   else

@@ -17,13 +17,15 @@ function route.is_needed(task)
 end
 
 local function is_for_resources(s)
-  return string.find(s.name, '^%d')
+  return string.find(s.name, '^%A')
 end
 
 local function strand_of(ctx, t, task)
   local id = locks.id_of(task, task.stage)
   return strands.load(ctx, t, id and locks.load(ctx, id).name or needs.name_for(task))
 end
+
+route.strand_of = strand_of
 
 -- Queues the task at the first stage that it has not passed, in the order of its `seq`.
 function route.enter(ctx, t, task)

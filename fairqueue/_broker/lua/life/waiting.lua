@@ -4,6 +4,7 @@ local util = require('call.util')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local charges = require('limits.charges')
 local locks = require('flow.locks')
 local route = require('flow.route')
 local dropping = require('life.dropping')
@@ -83,6 +84,10 @@ function waiting.store(ctx, t, task)
   end
 end
 
+function waiting.scheduled_for(q, task)
+  return tonumber(call('ZSCORE', keys.of_queue(q.key, 'scheduled'), member_of(task)) or '')
+end
+
 function waiting.is_waiting(task)
   return task.state == tasks.QUEUED or task.state == tasks.SCHEDULED
 end
@@ -106,6 +111,26 @@ function waiting.take_out(ctx, task, finish)
       lanes.reread_head(ctx, holder, lane)
     end
   end
+end
+
+-- Makes a waiting task due, and first among its tenant's. It keeps its place behind a key.
+function waiting.bump(ctx, task)
+  waiting.take_out(ctx, task, function(t)
+    task.lane = tasks.BUMPED .. string.sub(task.lane, 2)
+    if task.due > ctx.now then
+      charges.pin(task, charges.time_of(task), ctx.now)
+      task.due = ctx.now
+    end
+    if not route.is_needed(task) then
+      number_arrival(t.q, task) -- So that a gap which it has left names it no longer.
+      tasks.save(ctx, task, tasks.QUEUED)
+      lanes.push(ctx, t, task, 'LPUSH')
+    elseif task.state == tasks.QUEUED then
+      route.enter(ctx, t, task)
+    else
+      waiting.store(ctx, t, task)
+    end
+  end)
 end
 
 local function let_in(ctx, t, task)

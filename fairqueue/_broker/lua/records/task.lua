@@ -22,12 +22,14 @@ local tasks = {
   EMPTIED = 5,
   -- The stages of a queued task in `flow/route.lua`. One that has none is in a plain lane.
   AT_ORDER = 1, AT_UNIQUE = 2, AT_RESOURCES = 3,
+  -- The priority of a task that has been bumped. It sorts before every other.
+  BUMPED = '.',
 }
 
 -- state, flags, tries, due, seq, deadline, lane
 -- `flags` adds 1 if its rate is charged at its start, 2 if a worker has had it before, and 4 for
--- each of its `stage`. `lane` is a priority digit, '!' for a suspect, and its resources joined by '+'.
--- `tries` counts its losses, and `seq` its arrival in the queue.
+-- each of its `stage`. `lane` is a priority digit or `BUMPED`, '!' for a suspect, and its resources joined by
+-- '+'. `tries` counts its losses, and `seq` its arrival in the queue.
 local HEAD = '<BBHddds'
 -- cost, kept, overflow_size, queue, owner, item, name, extra
 -- The owner is its tenant, or 'tenant/member'.

@@ -9,6 +9,7 @@ local task_text = {}
 
 function task_text.write(ctx, task)
   local flags, lane = tasks.flags_of(task), string.gsub(task.lane, '!', '')
+  lane = string.gsub(lane, '^%D', '0') -- A bump ends here.
   return string.format('%s %s %s %d %d %d %.14g %d %d %s %s %s ', task.queue, util.owner_of(task), lane,
     task.due, task.seq, task.deadline, task.cost, task.tries, flags, task.item or '-', tasks.id_of(task),
     task.name) .. tasks.read_payload(ctx, task)

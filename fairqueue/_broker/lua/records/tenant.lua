@@ -5,6 +5,7 @@ local rules = require('call.rules')
 local lane_records = require('records.lane')
 local memory = require('records.memory')
 local queues = require('records.queue')
+local tasks = require('records.task')
 
 local call, pack, unpack, sub, max = redis.call, packing.pack, packing.unpack, string.sub, math.max
 
@@ -13,6 +14,7 @@ local FRONT = '<ddddddd'
 local FORMAT = FRONT .. string.rep('d', 17) .. 'BBBBBBs'
 -- Where the last of those, `extra`, starts. The lanes follow it.
 local EXTRA_AT = 24 * 8 + 6 + 1
+local BUMPED_LIST, BUMPED_STRANDS = tasks.BUMPED, tasks.BUMPED .. '*'
 
 -- `MEMBERS` and `HELD_MEMBERS` are the lanes that `fairness/members.lua` keeps.
 local tenants = { UNLISTED = -1, MEMBERS = 'members', HELD_MEMBERS = 'h:member' }
@@ -180,6 +182,11 @@ end
 
 function tenants.is_lane_of_members(lane)
   return lane == tenants.MEMBERS or lane == tenants.HELD_MEMBERS
+end
+
+-- Whether a tenant or a member has a bumped task that can start, in one of its own lanes.
+function tenants.has_bumped(holder)
+  return holder.lanes[BUMPED_LIST] or holder.lanes[BUMPED_STRANDS]
 end
 
 function tenants.is_idle(t)

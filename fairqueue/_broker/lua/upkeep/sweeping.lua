@@ -4,6 +4,7 @@
 -- to come after that time sweeps it, so a queue is swept as often for one worker as for a thousand.
 local keys = require('call.keys')
 local util = require('call.util')
+local history = require('records.history')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
 local clock = require('fairness.clock')
@@ -89,6 +90,7 @@ function sweeping.sweep(ctx, q, has_reaped)
   -- A wake-up is lost if the worker that took it died or froze.
   q.wakes = not q.is_paused and (q.wakes or q.queued > q.held)
   plan_next(ctx, q, has_more, EVERY_MS)
+  history.sample(ctx, q)
   ctx.budget = ctx.budget - 4
   return has_more, latest_of(ctx, q)
 end

@@ -1,0 +1,119 @@
+"""About when a waiting task will start, if the load stays as it is.
+
+Each thing that paces the task gives a time, and the latest counts.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from fairqueue._broker.finding import Standing
+from fairqueue._broker.names import escape
+from fairqueue._broker.records import Record
+from fairqueue._broker.resource_figures import of_copy
+from fairqueue._broker.resources import CopyState
+from fairqueue._broker.stats import QueueStats, TenantStats
+from fairqueue._policy.model import TenantPolicy
+from fairqueue._policy.units import Rate
+
+# With fewer tasks than this, the scheduler's own running estimate is better than their mean.
+_ENOUGH_TASKS = 5
+
+
+class Surroundings(NamedTuple):
+    """A task's queue and tenant, as figures and as records, and the copies that it needs."""
+
+    queue: QueueStats
+    tenant: TenantStats
+    settings: TenantPolicy
+    queue_record: Record
+    tenant_record: Record
+    copies: dict[str, CopyState]
+
+
+def _task_seconds(figures: QueueStats | TenantStats, record: Record) -> float:
+    """0 if no task has ended yet."""
+    if figures.recent_served >= _ENOUGH_TASKS and figures.recent_seconds:
+        return figures.recent_seconds / figures.recent_served
+    return float(record["estimate_us"]) / 1e6
+
+
+def _open_slots(queue: QueueStats) -> int:
+    return max(1, queue.slots - queue.kept_idle_slots)
+
+
+def _slots_of_tenant(around: Surroundings) -> float:
+    """How many it gets: by weight among those that wait, or what it has lately had if more."""
+    queue, tenant, record = around.queue, around.tenant, around.queue_record
+    rivals = record["main_line"]["weight"] if record["main_line"] else 0
+    rivals -= tenant.weight if around.tenant_record["is_in_main_line"] else 0
+    share = tenant.weight / (tenant.weight + max(0, rivals) + record["bystander_weight"])
+    if tenant.recent_served >= _ENOUGH_TASKS and queue.recent_seconds:
+        share = max(share, tenant.recent_seconds / queue.recent_seconds)
+    most = around.settings.max_running
+    return float(min(share * _open_slots(queue), most if isinstance(most, int) else queue.slots))
+
+
+def _for_slot(task: Standing, around: Surroundings, own_s: float, any_s: float) -> float:
+    queue, position = around.queue, task.position or 0
+    free = 0 if around.tenant.at_max_running else max(0, _open_slots(queue) - queue.running)
+    if task.turn + position < free:
+        return 0
+    first_turn_s = (task.turn + 1) * any_s / (_open_slots(queue) + 1)
+    if around.tenant.at_max_running:
+        first_turn_s = own_s / (around.tenant.running + 1)
+    return first_turn_s + position * own_s / _slots_of_tenant(around)
+
+
+def _for_copies(task: Standing, around: Surroundings, own_s: float) -> Iterator[float]:
+    amounts = task.stored.flow.get("tokens", {}) if task.stored.flow else {}
+    for name, copy in around.copies.items():
+        figures, weight = of_copy(copy), around.tenant.weight
+        tokens = amounts.get(escape(name), 0)
+        gaps_s = (
+            own_s / figures.limit if figures.limit else 0,
+            1 / figures.rate if figures.rate else 0,
+            tokens / figures.tokens if figures.tokens else 0,
+        )
+        turns = task.in_strand + (0.5 if task.waits_at else 0)
+        debt_s = figures.token_debt / figures.tokens if figures.tokens else 0
+        stop_s = max(figures.pushed_back_for, debt_s)
+        yield stop_s + turns * max(gaps_s) * max(1, copy.state.get("weight", 0) / weight)
+
+
+def _for_own_limits(task: Standing, around: Surroundings, own_s: float) -> Iterator[float]:
+    settings, position = around.settings, task.position or 0
+    if task.lane[2:] in ("order", "unique"):
+        yield (task.in_strand + (1 if task.lane.startswith("h:") else 0.5)) * own_s
+    if task.stored.member and isinstance(most := settings.member_max_running, int):
+        yield (task.in_member + (0.5 if task.lane == "h:member" else 0)) * own_s / most
+    if around.tenant.held_by == "rate":
+        rate = settings.rate
+        each_s = task.stored.cost * rate.period_s / rate.count if isinstance(rate, Rate) else 0
+        yield around.tenant.held_for + position * each_s
+
+
+def starts_in(task: Standing, around: Surroundings) -> float | None:
+    """None if that is up to a person or a breaker, or if no task has shown how long one takes."""
+    queue, tenant = around.queue, around.tenant
+    is_broken = any(
+        one.account or of_copy(one).breaker != "closed" for one in around.copies.values()
+    )
+    if queue.paused or tenant.held_by == "pause" or not queue.workers or is_broken:
+        return None
+    due_in_s = max(0, task.due_ms - task.now_ms) / 1000
+    if task.state == "scheduled":
+        if not tenant.queued:
+            return due_in_s
+        task = task._replace(position=tenant.queued)
+    any_s = _task_seconds(queue, around.queue_record)
+    own_s = _task_seconds(tenant, around.tenant_record) or any_s
+    if not own_s:
+        return None
+    return max(
+        due_in_s,
+        _for_slot(task, around, own_s, any_s or own_s),
+        *_for_copies(task, around, own_s),
+        *_for_own_limits(task, around, own_s),
+    )
