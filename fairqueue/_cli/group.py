@@ -18,6 +18,7 @@ _MODULES = {
     "check": "status",
     "console": "console",
     "exporter": "exporter",
+    "tasks": "tasks",
     "tenant": "tenant",
     "usage": "usage",
     "resource": "resource",

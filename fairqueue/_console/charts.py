@@ -121,7 +121,7 @@ def charts(samples: Sequence[Sample], now: float, seconds: int, alert_age: float
     by_step = defaultdict(list)
     for sample in samples:
         by_step[int(sample.at // step_s)].append(sample)
-    # Steps start at round times, so that the line keeps its shape. The newest may have no sample yet.
+    # Steps start at round times, so that the line keeps its shape. The newest may be empty yet.
     last = max(int(now // step_s) - 1, *by_step)
     steps = [by_step[at] for at in range(last - STEPS + 1, last + 1)]
     flows = {name: _rates(steps, name.lower()) for name in ("Finished", "Accepted")}

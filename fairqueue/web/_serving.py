@@ -39,7 +39,7 @@ def _host_name(header: str) -> str:
 
 
 def only_own_hosts(app: Callable[..., Any], bind: str, names: Iterable[str]) -> Callable[..., Any]:
-    """Another site can point a name of its own at this address. An address cannot be so borrowed."""
+    """Another site can point a name of its own at this address. It cannot borrow an address."""
     own = {_host_name(name) for name in (bind, *names)} - {""}
 
     def guarded(environ: dict[str, Any], start_response: Any) -> Any:

@@ -2,21 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
-from typing import NamedTuple
-
 from werkzeug.exceptions import BadRequest
 
-from fairqueue._broker import admin, changes, resources
-from fairqueue._broker.names import Copy
-from fairqueue._console import words
+from fairqueue._broker import changes
 from fairqueue._console.changing import settings, work
-from fairqueue._console.changing.change import BadForm, Change, Outcome, Question
-from fairqueue._console.visit import Redirect, View, Visit, url
-from fairqueue._errors import PolicyError
-from fairqueue._policy.model import ResourceOverride, TenantPolicy
-from fairqueue.monitoring._obstacles import name_of
-from fairqueue.monitoring._words import counted, without_passwords
+from fairqueue._console.changing.change import Outcome
+from fairqueue._console.visit import Redirect, View, Visit
+from fairqueue.monitoring._words import without_passwords
 
 CHANGES = settings.CHANGES | work.CHANGES
 

@@ -9,6 +9,7 @@ from werkzeug.exceptions import BadRequest
 from fairqueue._broker import admin
 from fairqueue._console.changing.change import Change, Outcome, Question
 from fairqueue._console.visit import Visit, url
+from fairqueue._operations import UnreportedPurgeError
 from fairqueue.monitoring._words import counted
 
 
@@ -20,14 +21,20 @@ def _whose(visit: Visit) -> tuple[dict[str, str | None], str]:
     return given, " in ".join(f"{kind} {name!r}" for kind, name in given.items() if name)
 
 
+def _one_of(visit: Visit) -> tuple[dict[str, str | None], str]:
+    if "tenant" in visit.query and "queue" in visit.query:
+        raise BadRequest("A pause is of a tenant or of a queue, and this address names both.")
+    return _whose(visit)
+
+
 def _pause(visit: Visit) -> Outcome:
-    given, subject = _whose(visit)
+    given, subject = _one_of(visit)
     visit.store.fq.pause(**given)
     return Outcome(f"Paused {subject}.")
 
 
 def _resume(visit: Visit) -> Outcome:
-    given, subject = _whose(visit)
+    given, subject = _one_of(visit)
     visit.store.fq.resume(**given)
     return Outcome(f"Resumed {subject}.")
 
@@ -48,7 +55,10 @@ def _ask_purge(visit: Visit) -> Question:
 
 def _purge(visit: Visit) -> Outcome:
     given, subject = _whose(visit)
-    count = visit.store.fq.purge(**given)
+    try:
+        count = visit.store.fq.purge(**given)
+    except UnreportedPurgeError as error:
+        return Outcome(f"Purged {subject}. {error}")
     return Outcome(f"Purged {counted(count, 'task')} of {subject}.", is_done=bool(count))
 
 
