@@ -56,3 +56,9 @@ TEMPLATES.filters.update(
     span=span,
 )
 TEMPLATES.tests.update(secret=words.has_password, without_worker=lacks_worker)
+
+
+def compile_templates() -> None:
+    """Or each is compiled by the first request that needs it."""
+    for name in TEMPLATES.list_templates():
+        TEMPLATES.get_template(name)

@@ -68,6 +68,9 @@ def serving(
     )
     from waitress import create_server, wasyncore
 
+    from fairqueue._console.rendering import compile_templates
+
+    compile_templates()
     # It warns whenever a request has to wait for a thread.
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
     family = socket.AF_INET6 if ":" in bind else socket.AF_INET

@@ -8,7 +8,7 @@ from werkzeug.exceptions import BadRequest, NotFound
 
 from fairqueue._broker import history
 from fairqueue._broker.stats import QueueStats, Stats
-from fairqueue._console import charts
+from fairqueue._console.charts import RANGES, STEPS, Chart, charts
 from fairqueue._console.store import ROWS, SHARED_S
 from fairqueue._console.visit import View, Visit
 from fairqueue._policy.explain import did_you_mean
@@ -28,9 +28,9 @@ class Trouble(NamedTuple):
 class History(NamedTuple):
     queue: str
     range: str
-    charts: list[charts.Chart]
-    ranges: tuple[str, ...] = tuple(charts.RANGES)
-    steps: int = charts.STEPS
+    charts: list[Chart]
+    ranges: tuple[str, ...] = tuple(RANGES)
+    steps: int = STEPS
 
 
 def is_troubled(queue: QueueStats) -> bool:
@@ -60,14 +60,14 @@ def trouble(visit: Visit, stats: Stats, name: str) -> Trouble:
 
 def history_of(visit: Visit, stats: Stats, name: str) -> History:
     chosen, broker, queue = visit.query.get("range", "10m"), visit.store.broker, stats.queues[name]
-    if not (seconds := charts.RANGES.get(chosen)):
-        raise BadRequest(f"The range is one of {', '.join(charts.RANGES)}, not {chosen!r}.")
+    if not (seconds := RANGES.get(chosen)):
+        raise BadRequest(f"The range is one of {', '.join(RANGES)}, not {chosen!r}.")
 
-    def draw() -> list[charts.Chart]:
+    def draw() -> list[Chart]:
         if not queue.workers and queue.queued + queue.scheduled:
             history.sample(broker, name)
         samples = history.read(broker, name, seconds)
-        return charts.charts(samples, visit.now, seconds, queue.alert_age)
+        return charts(samples, visit.now, seconds, queue.alert_age)
 
     kept_s = SHARED_S * max(1, seconds / 600)
     return History(name, chosen, visit.store.shared(("charts", name, chosen), draw, kept_s))

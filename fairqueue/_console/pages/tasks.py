@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, cast
+from typing import Any
 
 from werkzeug.exceptions import BadRequest
 
@@ -17,9 +17,7 @@ def _listed(visit: Visit, state: str | None) -> dict[str, Any]:
     if state not in (None, *listing.STATES):
         raise BadRequest(f"The state is one of {', '.join(listing.STATES)}, not {state!r}.")
     store, query, cursor = visit.store, visit.query, visit.query.get("after", "")
-    wanted = listing.Wanted(
-        visit.tenant(), query.get("queue"), cast("listing.State | None", state), query.get("name")
-    )
+    wanted = listing.Wanted(visit.tenant(), query.get("queue"), state, query.get("name"))
     page = store.shared(
         (wanted, cursor), lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S)
     )
