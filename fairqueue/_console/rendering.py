@@ -49,11 +49,13 @@ TEMPLATES.filters.update(
     counted=counted,
     moment=words.moment,
     number=words.number,
+    ordinal=words.ordinal,
     percent=words.percent,
     prose=words.prose,
     sentence=words.sentence,
     setting=words.setting,
     span=span,
+    tone=words.tone,
 )
 TEMPLATES.tests.update(secret=words.has_password, without_worker=lacks_worker)
 

@@ -7,6 +7,7 @@ from datetime import datetime, timezone
 
 from markupsafe import Markup, escape
 
+from fairqueue._broker.stats import QueueStats
 from fairqueue.monitoring._words import printable, without_passwords
 
 _DURATIONS = {
@@ -54,6 +55,16 @@ def percent(share: float) -> str:
     return "<1%" if 0 < share < 0.005 else f"{share:.0%}"
 
 
+def ordinal(count: int) -> str:
+    last = 0 if count % 100 in (11, 12, 13) else count % 10
+    return f"{count:,}" + {1: "st", 2: "nd", 3: "rd"}.get(last, "th")
+
+
+def tone(queue: QueueStats) -> str:
+    """The colour of a queue's trouble: "bad" where the alerts would page someone."""
+    return "warn" if queue.late in (None, "one_tenant") else "bad"
+
+
 def moment(at: datetime | float) -> datetime:
     if isinstance(at, datetime):
         return at.astimezone(timezone.utc)
@@ -69,7 +80,8 @@ def setting(value: object, key: str = "") -> str:
     if isinstance(value, bool):
         return str(value).lower()
     if not isinstance(value, int | float):
-        return "" if value is None else str(value)
+        text = "" if value is None else str(value)
+        return re.sub(r"^\d+(?=/\w+$)", lambda count: f"{int(count[0]):,}", text)
     if key in _DURATIONS:
         size, unit = (1, "s") if value % 60 else (60, "m") if value % 3600 else (3600, "h")
         return f"{value / size:.14g}{unit}"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -17,6 +16,8 @@ from fairqueue.monitoring._words import span
 _OTHERS = ""
 # A share that is this near to what is due, as a part of that, counts as equal.
 _NEAR = 0.15
+# In place of no time at all, of which nothing could be a part.
+_INSTANT_S = 1e-6
 _WAITS = {
     "order": "Waits for earlier tasks of its own keys",
     "unique": "Waits for earlier copies of its own tasks",
@@ -33,9 +34,11 @@ class Share(NamedTuple):
     why: str
 
 
-def max_min(demands: Mapping[str, float], weights: Mapping[str, float]) -> dict[str, float]:
-    """Divides 1 by weight. What anyone does not want is divided among the rest in the same way."""
-    left, weight_left, parts = 1.0, sum(weights[name] for name in demands), {}
+def max_min(
+    demands: Mapping[str, float], weights: Mapping[str, float], whole: float
+) -> dict[str, float]:
+    """Divides by weight. What anyone does not want is divided among the rest in the same way."""
+    left, weight_left, parts = whole, sum(weights[name] for name in demands), {}
     for name in sorted(demands, key=lambda name: demands[name] / weights[name]):
         parts[name] = min(demands[name], left * weights[name] / max(weight_left, weights[name]))
         left, weight_left = left - parts[name], weight_left - weights[name]
@@ -64,53 +67,68 @@ def obstacle(queue: QueueStats, tenant: TenantStats) -> str | None:
     return f"Waits for resource {wait.resource}{key}" if wait.resource else "Waits for resources"
 
 
-def _wants_more(queue: QueueStats, tenant: TenantStats) -> bool:
-    """A lone task that has only just come is no backlog."""
-    is_backlog = tenant.queued > 1 or tenant.oldest_age >= 1
-    return is_backlog and not obstacle(queue, tenant)
+def _backlog_s(queue: QueueStats, tenant: TenantStats) -> float:
+    """The worker time that its queued tasks could use now, going by recent ones."""
+    if not tenant.queued or obstacle(queue, tenant):
+        return 0
+    known = next((it for it in (tenant, queue) if it.recent_served and it.recent_seconds), None)
+    return tenant.queued * known.recent_seconds / known.recent_served if known else math.inf
 
 
-def _why(queue: QueueStats, tenant: TenantStats, got: float, due: float) -> str:
+def _why(queue: QueueStats, tenant: TenantStats, got: float, due: float, demand: float) -> str:
     if words := obstacle(queue, tenant):
         return words
-    is_above, is_below = got > due * (1 + _NEAR), got < due * (1 - _NEAR)
-    if not _wants_more(queue, tenant):
-        if is_above:
-            return "Used slots that nobody else wanted"
-        return "Gets all that it asks for" if got or tenant.running else "Has no backlog"
-    if queue.late == "stalled":
+    if tenant.queued and queue.late == "stalled":
         return "No task is starting in this queue"
+    is_above, is_below = got > due * (1 + _NEAR), got < due * (1 - _NEAR)
+    if demand > due * (1 + _NEAR) and tenant.queued:
+        if is_above:
+            return "Wants more, and had slots that were spare"
+        return (
+            "Wants more, and has had less so far" if is_below else "Wants more, and gets its share"
+        )
     if is_above:
-        return "Has a backlog, and had more while others wanted less"
-    if is_below:
-        return "Has a backlog, and had less than it is due now"
-    return "Has a backlog, and gets its share"
+        return "Had slots that were spare"
+    if tenant.queued and (is_below or not got or tenant.late):
+        return "Waits for its turn"
+    return "Gets all that it asks for" if got or tenant.running else "Has nothing queued"
 
 
-def _got(broker: Broker, name: str, tenants: list[str]) -> Counter[str]:
+def _seconds(broker: Broker, name: str, tenants: list[str]) -> dict[str, float]:
+    """Of worker time, in this minute and the one before."""
     minute, ids = broker.read()[0] // 60_000, ["*", *map(escape_once, tenants)]
     keys = (broker.keys.queue(name, "busy", str(at)) for at in (minute - 1, minute))
     _, *scores = broker.read(*(("ZMSCORE", key, *ids) for key in keys))
-    whole, *own = (sum(float(it or 0) for it in pair) for pair in zip(*scores, strict=True))
-    parts = zip([*tenants, _OTHERS], [*own, max(0, whole - sum(own))], strict=True)
-    return Counter({tenant: min(1, part / whole) for tenant, part in parts if whole})
+    whole, *own = (sum(float(it or 0) for it in pair) / 1000 for pair in zip(*scores, strict=True))
+    return dict(zip([*tenants, _OTHERS], [*own, max(0, whole - sum(own))], strict=True))
+
+
+def _unlisted_weight(broker: Broker, name: str, queue: QueueStats) -> float:
+    """Of the tenants that wait for slots, and that the stats do not list."""
+    waiting = [tenant for tenant in queue.tenants.values() if tenant.queued]
+    if len(waiting) >= queue.waiting_tenants:
+        return 0
+    line = records.read_queue(broker, name)["main_line"] or {"weight": 0}
+    return float(line["weight"] - sum(it.weight for it in waiting if not obstacle(queue, it)))
 
 
 def fair_shares(broker: Broker, name: str, queue: QueueStats) -> list[Share]:
-    """For each listed tenant: the late first, and then those that got or are due the most."""
-    tenants, got = queue.tenants, _got(broker, name, list(queue.tenants))
-    wanting = {tenant for tenant, figures in tenants.items() if _wants_more(queue, figures)}
-    demands = {tenant: math.inf if tenant in wanting else got[tenant] for tenant in tenants}
+    """For each listed tenant: the late first, and then those that got or are due the most.
+
+    A tenant asks for the time that it got, and what its backlog could use. So one that sends in
+    small bursts is not said to be due a whole share whenever a burst is waiting.
+    """
+    tenants, seconds = queue.tenants, _seconds(broker, name, list(queue.tenants))
+    whole_s = sum(seconds.values()) or _INSTANT_S
+    got = {tenant: own_s / whole_s for tenant, own_s in seconds.items()}
+    demands = {one: got[one] + _backlog_s(queue, it) / whole_s for one, it in tenants.items()}
     weights = {tenant: figures.weight for tenant, figures in tenants.items()}
-    # Unless some of them wait, the others asked for little, and are due all that they got.
-    demands[_OTHERS], weights[_OTHERS] = got[_OTHERS], max(1, sum(weights.values())) * 1000
-    if sum(bool(figures.queued) for figures in tenants.values()) < queue.waiting_tenants:
-        line = records.read_queue(broker, name)["main_line"] or {"weight": 0}
-        if (weight := line["weight"] - sum(weights[tenant] for tenant in wanting)) > 0:
-            demands[_OTHERS], weights[_OTHERS] = math.inf, weight
-    due = max_min(demands, weights)
+    if (weight := _unlisted_weight(broker, name, queue)) > 0:
+        demands[_OTHERS], weights[_OTHERS] = math.inf, weight
+    # If none of the others waits, they are due all that they got.
+    due = max_min(demands, weights, 1 if weight > 0 else 1 - got[_OTHERS])
     shares = (
-        Share(tenant, it, got[tenant], due[tenant], _why(queue, it, got[tenant], due[tenant]))
-        for tenant, it in tenants.items()
+        Share(one, it, got[one], due[one], _why(queue, it, got[one], due[one], demands[one]))
+        for one, it in tenants.items()
     )
     return sorted(shares, key=lambda it: (not it.figures.late, -max(it.got, it.due), it.tenant))

@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from fairqueue._broker.stats import Stats
+from fairqueue._broker.stats import QueueStats, Stats
+from fairqueue._console import words
 from fairqueue._console.pages import queues
 from fairqueue._console.visit import View, Visit, url
 from fairqueue.monitoring._kept import misfits
@@ -21,16 +22,21 @@ class Note(NamedTuple):
     to: str
 
 
+def _for_whom(late: dict[str, QueueStats]) -> str:
+    if all(queue.late_tenants <= 1 for queue in late.values()):
+        names = list(dict.fromkeys(str(queue.worst_tenant) for queue in late.values()))
+        return f"for {' and '.join(names)}" if len(names) <= 2 else f"for {len(names):,} tenants"
+    (name, first), *others = late.items()
+    if others:
+        return f"in {len(late):,} queues"
+    return f"for {first.late_tenants:,} tenants in queue {name}"
+
+
 def _headline(stats: Stats) -> tuple[str, str]:
     """A tone, and the answer in a few words."""
     if late := {name: queue for name, queue in stats.queues.items() if queue.late}:
-        tone = "warn" if all(queue.late == "one_tenant" for queue in late.values()) else "bad"
-        (name, first), *others = late.items()
-        if others:
-            return tone, f"Work is late in {len(late):,} queues"
-        if first.late_tenants > 1:
-            return tone, f"Work is late for {first.late_tenants:,} tenants in queue {name}"
-        return tone, f"Work is late for {first.worst_tenant}"
+        tone = min(map(words.tone, late.values()))
+        return tone, f"Work is late {_for_whom(late)}"
     if any(map(lacks_worker, stats.queues.values())):
         return "warn", "Nothing is late yet, but work has no worker"
     return "good", "Nothing is late"
@@ -53,7 +59,9 @@ def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
     """What is not lateness, but may need someone."""
     store = visit.store
     if stats.dead:
-        yield Note(f"{counted(stats.dead, 'task')} died.", "See dead tasks", url("dead"))
+        yield Note(
+            f"The dead list has {counted(stats.dead, 'task')}.", "See dead tasks", url("dead")
+        )
     unserved = tuple(name for name, queue in stats.queues.items() if not queue.workers)
     stock = store.shared(("stock", unserved), lambda: store.watch.stock_tasks(unserved))
     for name, queue in stats.queues.items():

@@ -13,15 +13,14 @@ from fairqueue._console.store import ROWS, SHARED_S
 from fairqueue._console.visit import View, Visit
 from fairqueue._policy.explain import did_you_mean
 from fairqueue.monitoring import _kept, _why
-from fairqueue.monitoring._lateness import findings, lacks_worker
+from fairqueue.monitoring._lateness import lacks_worker, worker_advice
 
 
 class Trouble(NamedTuple):
-    queue: str
-    message: str
-    # The late tenants that the stats list, and what the worst of them waits for.
-    tenants: list[str]
-    worst: str | None
+    name: str
+    queue: QueueStats
+    # The other late tenants that the stats list, after the worst.
+    others: list[str]
     why: str | None
 
 
@@ -49,13 +48,15 @@ def worst_first(stats: Stats) -> list[str]:
 
 def trouble(visit: Visit, stats: Stats, name: str) -> Trouble:
     store, queue = visit.store, stats.queues[name]
-    message = next(found.message for found in findings(stats, {}) if found.queue == name)
     worst, why = queue.worst_tenant, None
-    if worst and worst in queue.tenants and queue.workers:
+    if not queue.workers:
+        why = worker_advice(name, queue)
+    elif worst and worst in queue.tenants:
         key = ("why", name, worst)
-        why = store.shared(key, lambda: _why.reason(store.watch, name, queue, worst)).message
-    late = [tenant for tenant, figures in queue.tenants.items() if figures.late]
-    return Trouble(name, message, late, worst, why)
+        told = store.shared(key, lambda: _why.reason(store.watch, name, queue, worst)).message
+        why = told.replace(f"In queue {name!r}, {worst!r} has", "It has", 1)
+    others = [tenant for tenant, it in queue.tenants.items() if it.late and tenant != worst]
+    return Trouble(name, queue, others, why)
 
 
 def history_of(visit: Visit, stats: Stats, name: str) -> History:

@@ -51,6 +51,11 @@ def _arguments(store: Store, task_id: str) -> dict[str, Any]:
     return fields if raw is None else fields | {"size": f"{len(raw):,} bytes"}
 
 
+def _death(store: Store, task_id: str) -> dict[str, Any] | None:
+    dead = admin.read_dead(store.broker, task_id)
+    return {"reason": dead.reason, "losses": dead.stored.tries} if dead else None
+
+
 def task(visit: Visit) -> View:
     store, task_id = visit.store, visit.required("id")
     found = store.shared(("task", task_id), lambda: store.fq.find(task_id))
@@ -59,7 +64,10 @@ def task(visit: Visit) -> View:
     arguments = None
     if visit.show_arguments:
         arguments = store.shared(("arguments", task_id), lambda: _arguments(store, task_id), 30)
-    return View("task.html", {"task": found, "arguments": arguments})
+    death = None
+    if found.state == "dead":
+        death = store.shared(("death", task_id, found.due_at), lambda: _death(store, task_id), 600)
+    return View("task.html", {"task": found, "arguments": arguments, "death": death})
 
 
 def find(visit: Visit) -> Redirect | View:

@@ -12,6 +12,7 @@ from fairqueue._broker.stats import Stats
 from fairqueue._console.pages.settings import Setting, given, settings
 from fairqueue._console.store import ROWS, SEARCH_S, Store
 from fairqueue._console.visit import View, Visit
+from fairqueue._console.words import tone
 from fairqueue._policy import units
 from fairqueue._policy.model import BUILT_IN, TenantPolicy
 from fairqueue.monitoring import _why
@@ -31,7 +32,8 @@ class Row(NamedTuple):
     queued: int
     running: int
     oldest_age: float
-    is_late: bool
+    # None unless it is late.
+    late_tone: str | None
     obstacle: str | None
     quota: usage.QuotaUsage | None
 
@@ -54,7 +56,7 @@ def _row(store: Store, stats: Stats, name: str, override: admin.Override) -> Row
         queued=sum(own.queued for _, own in places),
         running=sum(own.running for _, own in places),
         oldest_age=max((own.oldest_age for _, own in places), default=0),
-        is_late=any(own.late for _, own in places),
+        late_tone=min((tone(queue) for queue, own in places if own.late), default=None),
         obstacle=next(filter(None, (obstacle(*place) for place in places)), None),
         quota=quota,
     )
