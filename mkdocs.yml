@@ -17,6 +17,7 @@ nav:
       - how-to/web.md
       - how-to/alerts.md
       - how-to/live-control.md
+      - how-to/single-tasks.md
       - how-to/patient.md
       - how-to/fan-out.md
       - how-to/downstream.md

@@ -162,8 +162,10 @@ class Operations(ABC):
     def _known_queues(self, only: str | None) -> list[str]:
         """Every queue, or just the one that was named, which must exist."""
         names = Watch(self).queue_names()
-        if only is not None and _text(only, "a queue's name") not in names:
-            raise ValueError(f"There is no queue {only!r}; {did_you_mean(only, names, 'queues')}")
+        if only is not None and only not in names:
+            raise ValueError(
+                f"There is no queue {only!r}; {did_you_mean(str(only), names, 'queues')}"
+            )
         return names if only is None else [only]
 
     def _set_paused(self, tenant: units.TenantId | None, queue: str | None, paused: bool) -> None:

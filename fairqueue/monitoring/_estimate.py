@@ -45,14 +45,18 @@ def _open_slots(queue: QueueStats) -> int:
 
 def _slots_of_tenant(around: Surroundings) -> float:
     """How many it gets: by weight among those that wait, or what it has lately had if more."""
-    queue, tenant, record = around.queue, around.tenant, around.queue_record
-    rivals = record["main_line"]["weight"] if record["main_line"] else 0
-    rivals -= tenant.weight if around.tenant_record["is_in_main_line"] else 0
-    share = tenant.weight / (tenant.weight + max(0, rivals) + record["bystander_weight"])
+    queue, tenant = around.queue, around.tenant
+    line = around.queue_record["main_line"] or {"weight": 0, "running": 0}
+    weight, running = line["weight"], line["running"]
+    if not around.tenant_record["is_in_main_line"]:
+        weight, running = weight + tenant.weight, running + tenant.running
+    # Tenants that can start nothing more keep the slots that they have, and want no others.
+    contested = max(1, _open_slots(queue) - max(0, queue.running - running))
+    slots = contested * tenant.weight / max(weight, tenant.weight)
     if tenant.recent_served >= _ENOUGH_TASKS and queue.recent_seconds:
-        share = max(share, tenant.recent_seconds / queue.recent_seconds)
+        slots = max(slots, _open_slots(queue) * tenant.recent_seconds / queue.recent_seconds)
     most = around.settings.max_running
-    return float(min(share * _open_slots(queue), most if isinstance(most, int) else queue.slots))
+    return float(min(slots, most if isinstance(most, int) else queue.slots) or 1)
 
 
 def _for_slot(task: Standing, around: Surroundings, own_s: float, any_s: float) -> float:

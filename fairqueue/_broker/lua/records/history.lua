@@ -26,9 +26,15 @@ end
 local function totals_of(q)
   local counts = call('HGETALL', keys.of_queue(q.key, 'counts'))
   local totals = { finished = q.succeeded, refused = 0, expired = 0 }
+  local function add(counter, count)
+    local kind = string.match(counter, '^[^:]*')
+    totals[kind] = totals[kind] and totals[kind] + count
+  end
   for at = 1, #counts, 2 do
-    local kind = string.match(counts[at], '^[^:]*')
-    totals[kind] = totals[kind] and totals[kind] + counts[at + 1]
+    add(counts[at], counts[at + 1])
+  end
+  for counter, unwritten in pairs(q.counts or {}) do
+    add(counter, unwritten)
   end
   return totals
 end
