@@ -36,6 +36,13 @@ def _problem(status: int, title: str, message: str) -> View:
     return View("problem.html", values, is_live=status == 503, status=status)
 
 
+def _redirect(request: Request, link: str, status: int = 303) -> Response:
+    """Under a prefix that is known, to a whole path: Flask's test client follows no other."""
+    prefix = quote(request.script_root)
+    is_known = prefix.startswith("/") and not prefix.startswith("//")
+    return redirect(prefix + link.removeprefix(".") if is_known else link, status)
+
+
 def _notice(request: Request) -> Outcome | None:
     """What the change that led here did."""
     try:
@@ -69,7 +76,7 @@ class Site:
     def _route(self, request: Request, viewer: Viewer) -> Response:
         if not request.environ.get("PATH_INFO") and request.script_root:
             # Relative links need the slash that ends the prefix.
-            return redirect(f"./{quote(request.script_root.rpartition('/')[2])}/", 308)
+            return _redirect(request, "./", 308)
         page = request.path.removeprefix("/")
         if page.startswith("static/") and (asset := ASSETS.get(page.removeprefix("static/"))):
             headers = {"Cache-Control": "private, max-age=31536000, immutable"}
@@ -123,14 +130,14 @@ class Site:
             return self._render(back, view._replace(status=422) if type(view) is View else view)
         finally:
             self._store.forget()
-        response = redirect(outcome.then or back.here(), 303)
+        response = _redirect(visit.request, outcome.then or back.here())
         notice = json.dumps([outcome.is_done, str(words.as_text(outcome.message))[:400]])
         safety.set_cookie(visit.request, response, _NOTICE, notice)
         return response
 
     def _render(self, visit: Visit, view: View | Redirect) -> Response:
         if isinstance(view, Redirect):
-            return redirect(view.to, 303)
+            return _redirect(visit.request, view.to)
         request, token = visit.request, safety.token_for(visit.request)
         # A page that refreshes itself must not take the notice that is meant for the next one.
         notice = None if "X-Refresh" in request.headers else _notice(request)

@@ -120,6 +120,7 @@ class Console:
         call = _calling(request, import_module("asgiref.sync").async_to_sync(_awaited))
         viewer = self._viewer(call, request.method, request.META.get("REMOTE_ADDR"))
         environ = request.META | {
+            "SCRIPT_NAME": "",
             "PATH_INFO": f"/{page}".encode().decode("latin-1"),
             "CONTENT_LENGTH": str(len(body)),
             "wsgi.input": io.BytesIO(body),
