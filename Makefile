@@ -43,6 +43,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.floor
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.flow
+	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.scrape
 	$(BIN)/python -m benchmarks.reload
 	$(BIN)/python -m benchmarks.overload

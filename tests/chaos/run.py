@@ -1,10 +1,13 @@
-"""Runs many tenants' tasks through seeded faults, and checks that none is lost.
+"""Runs many tenants' tasks through seeded faults, and checks that none is lost or miscounted.
 
 Workers and their children are killed and frozen. Connections are cut, and requests and replies are
 delayed and dropped. Redis is killed and filled, and its clock is set.
 
 Most tasks have `acks_late`. The others, which fail if their worker is lost, have a queue and a
 worker of their own, and that worker meets only the faults of Redis and the network.
+
+Tasks have members, retry, settle, fail, are refunded and are refused, while Redis's clock passes a
+month's end and a day's. Each tenant's usage must then match `tally.py`, which lists its margins.
 """
 
 import argparse
@@ -12,6 +15,7 @@ import contextlib
 import io
 import random
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -21,25 +25,32 @@ from collections import Counter
 
 import psutil
 import redis
-from kombu.exceptions import OperationalError
 
-from fairqueue import Overloaded
 from fairqueue._broker import admin
 from fairqueue._broker.local import local_server
+from tests.chaos import tasks
 from tests.chaos.clock import SettableClock
+from tests.chaos.producer import Producer, policy_for
+from tests.chaos.tally import Tally
 from tests.support.fleet import Fleet, assert_balanced
 from tests.support.proxy import Proxy
 from tests.support.servers import PROGRAM
+from tests.support.tasks import note
 from tests.support.waiting import wait_for
 
-LEASE_S, WORKERS, TENANTS = 2, 3, 50
+LEASE_S, WORKERS = 2, 3
 QUEUES = ("celery", "early")
-# What may stay in Redis: state for each queue or process, results, and Celery's own bindings.
+# What may stay in Redis: state for each queue or process, usage, results, and Celery's bindings.
 LASTING = (
     "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:workers", "{fq}:dead", "{fq}:2:queues",
-    "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:lease",
+    "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:lease", "{fq}:2:usage", "{fq}:quota:",
 )  # fmt: skip
 OF_A_QUEUE = re.compile(r"\{fq\}:2:q:\w+(:counts|:wake|:(served|busy|refused):\d+)?$")
+# A run that had none of one of these has not tested usage.
+MUST_HAPPEN = (
+    "charged retries", "free retries", "settled on a later day", "refund_on on a later day",
+    "fq.refund", "refused as quota",
+)  # fmt: skip
 
 
 class Chaos:
@@ -58,6 +69,7 @@ class Chaos:
 
     def kill_worker(self, worker):
         worker.kill()
+        note(self.fleet.folder, "gone", worker=worker.name)
         self._replace(worker)
 
     def restart_worker(self, worker):
@@ -105,16 +117,19 @@ class Chaos:
             self.redis.config_set("maxmemory", 0)
 
     def step_clock(self, worker):
-        self.clock.set(0 if self.clock.offset_s else self.random.choice([-3600, 3600]))
+        self.clock.step(self.random.choice([-3600, 3600]))
 
     def run_until(self, is_over):
         """Every kind of fault once, in a seeded order, and again until the work is done."""
         kinds = [self.kill_worker, self.restart_worker, self.kill_child, self.kill_child]
         kinds += [self.freeze_worker, self.cut_connections, self.kill_redis, self.fill_redis]
         kinds += [self.delay_request, self.delay_reply, self.drop_replies, self.step_clock] * 2
-        while not (self.faults and is_over()):
+        while True:
             for fault in self.random.sample(kinds, len(kinds)):
+                if self.faults.total() >= len(kinds) and is_over():
+                    return
                 time.sleep(self.random.uniform(0.3, 1.5))
+                note(self.fleet.folder, "fault", kind=fault.__name__)
                 fault(self.random.choice(self.workers))
                 self.faults[fault.__name__] += 1
                 for worker in self.workers:
@@ -124,33 +139,29 @@ class Chaos:
                         self.kill_worker(worker)
 
 
-def produce(tasks, count, seed, accepted, unsure):
-    choices = random.Random(seed)
-    while len(accepted) < count:
-        arguments = (f"tenant{choices.randrange(TENANTS)}", choices.choice([0, 0.01, 0.02, 0.1]))
-        countdown = choices.choice([None] * 9 + [1])
-        task_id = f"task{len(accepted) + len(unsure)}"
-        try:
-            if choices.random() < 0.2:
-                tasks.echo.apply_async(tenant=arguments[0], task_id=task_id, queue="early")
-            else:
-                tasks.work.apply_async(arguments, countdown=countdown, task_id=task_id)
-            accepted.append(task_id)
-            time.sleep(0.005)
-        except Overloaded:
-            time.sleep(0.1)
-        except OperationalError:
-            unsure.append(task_id)
+def check_usage(fleet, producer, clock, dead):
+    tally = Tally(fleet, producer, clock, [task.payload for task in dead])
+    sums = tally.compare(fleet.fq)
+    faults = tally.faults + [f"the run had no {n}" for n in MUST_HAPPEN if not tally.seen[n]]
+    return not faults, [
+        f"usage, after {listed(tally.seen)}",
+        *sums,
+        f"  in doubt: {listed(tally.doubts) or 'nothing'}",
+        f"  differences from the tally {len(faults)}",
+        *(f"    {fault}" for fault in faults[:20]),
+    ]
+
+
+def listed(counts):
+    return ", ".join(f"{name} {n}" for name, n in sorted(counts.items()) if n)
 
 
 def run(fleet, parts, count, seed):
-    late = {"acks_late": True, "reject_on_worker_lost": True}
-    tasks = fleet.setup({"lease": LEASE_S}, options={"work": late})
-    chaos, accepted, unsure = Chaos(fleet, *parts, seed), [], []
-    producer = threading.Thread(
-        target=produce, args=(tasks, count, seed, accepted, unsure), daemon=True
-    )
-    producer.start()
+    tasks.setup(fleet, {"lease": LEASE_S, **policy_for(count)})
+    chaos = Chaos(fleet, *parts, seed)
+    producer = Producer(fleet, chaos.proxy, chaos.clock, count, seed)
+    sending = threading.Thread(target=producer.run, daemon=True)
+    sending.start()
     gives_up_at = time.monotonic() + 60 + count / 20
 
     def is_over():
@@ -159,16 +170,21 @@ def run(fleet, parts, count, seed):
         return len(fleet.record("end")) > count * 0.9 or time.monotonic() > gives_up_at
 
     chaos.run_until(is_over)
-    producer.join(120)
+    sending.join(120)
+    assert not sending.is_alive(), "the producer is stuck"
+    accepted = producer.accepted
+    unsure = [call for call in producer.calls if call.answer == "unsure"]
     wait_for(lambda: is_reachable(fleet))
     # A countdown that was sent while the clock was ahead falls due by that clock.
-    chaos.clock.set(chaos.clock.highest_s)
+    chaos.clock.set_to_highest()
     totals, early = (fleet.drained(queue, 120 + count / 100).totals for queue in QUEUES)
     ended = Counter(row["id"] for row in fleet.record("end"))
-    dead = {task.stored.task_id for task in admin.list_dead(fleet.fq._broker)}
+    buried = [task.stored for task in admin.list_dead(fleet.fq._broker)]
+    dead = {task.task_id for task in buried}
     missing = [task_id for task_id in accepted if task_id not in ended and task_id not in dead]
     unstarted = (dead | set(missing)) - {row["id"] for row in fleet.starts()}
-    twice = [id_ for id_, n in Counter(r["id"] for r in fleet.starts(task="echo")).items() if n > 1]
+    early_starts = Counter(row["id"] for row in fleet.starts(task="early"))
+    twice = [task_id for task_id, starts in early_starts.items() if starts > 1]
 
     def leftovers():
         keys = (key.decode() for key in fleet.redis.scan_iter(count=10_000))
@@ -176,10 +192,11 @@ def run(fleet, parts, count, seed):
 
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not leftovers(), 20)
+    is_usage_right, usage = check_usage(fleet, producer, chaos.clock, buried)
     report = [
         *chaos.exits,
         f"workers that exited by themselves {len(chaos.exits)}",
-        "faults: " + ", ".join(f"{name} {n}" for name, n in sorted(chaos.faults.items())),
+        f"faults: {listed(chaos.faults)}",
         f"accepted {len(accepted)}; publishes that failed while Redis was down {len(unsure)}",
         f"ran to the end {len(ended)}, dead {len(dead)}, missing {len(missing)} {missing[:5]}",
         f"failed without having started {len(unstarted)}",
@@ -188,10 +205,13 @@ def run(fleet, parts, count, seed):
         f"the account balances: {totals.accepted} accepted, finished {totals.finished}",
         f"and without acks_late: {early.accepted} accepted, finished {early.finished}",
         f"keys left over: {leftovers()}",
+        *usage,
     ]
     counted = totals.accepted + early.accepted
-    is_counted_right = count == len(accepted) <= counted <= count + len(unsure)
-    return is_counted_right and not (missing or unstarted or twice or leftovers()), report
+    tries = len({row["name"] for row in fleet.record("given")})
+    is_counted_right = count <= len(accepted) and counted == tries
+    is_lost = missing or unstarted or twice or leftovers()
+    return is_counted_right and is_usage_right and not is_lost, report
 
 
 def is_reachable(fleet):
@@ -203,6 +223,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tasks", type=int, default=20_000)
     parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--keep", metavar="FOLDER", help="where to copy the records and logs")
     options = parser.parse_args()
     if not PROGRAM:
         sys.exit("The chaos run needs redis-server on the PATH")
@@ -217,6 +238,8 @@ def main():
                 Fleet(proxy.url, folder) as fleet,
             ):
                 passed, report = run(fleet, (server, proxy, clock), options.tasks, options.seed)
+                if options.keep:
+                    shutil.copytree(folder, options.keep, dirs_exist_ok=True)
     finally:
         if not passed:
             print(logs.getvalue())

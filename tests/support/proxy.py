@@ -16,6 +16,8 @@ class Proxy:
         self.losses_left = 0
         # Called as a reply is lost, before the client learns of it.
         self.on_loss = lambda: None
+        # Called with each piece of a request, before it is delayed or passed on.
+        self.on_request = lambda data: None
         # Connections that are numbered below this get no more replies.
         self._accepted = self._silent_below = 0
         self.unanswered = 0
@@ -82,6 +84,7 @@ class Proxy:
                     self.unanswered += 1
                 elif source is client:
                     request += data
+                    self.on_request(data)
                     self._delay(request, False)
                     server.sendall(data)
                 elif self._is_lost(request, data):
