@@ -139,8 +139,9 @@ class Chaos:
                         self.kill_worker(worker)
 
 
-def check_usage(fleet, producer, clock, dead):
+def check_usage(fleet, producer, clock, dead, counted):
     tally = Tally(fleet, producer, clock, [task.payload for task in dead])
+    tally.compare_accepted(counted)
     sums = tally.compare(fleet.fq)
     faults = tally.faults + [f"the run had no {n}" for n in MUST_HAPPEN if not tally.seen[n]]
     return not faults, [
@@ -192,7 +193,8 @@ def run(fleet, parts, count, seed):
 
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not leftovers(), 20)
-    is_usage_right, usage = check_usage(fleet, producer, chaos.clock, buried)
+    counted = totals.accepted + early.accepted
+    is_usage_right, usage = check_usage(fleet, producer, chaos.clock, buried, counted)
     report = [
         *chaos.exits,
         f"workers that exited by themselves {len(chaos.exits)}",
@@ -207,11 +209,8 @@ def run(fleet, parts, count, seed):
         f"keys left over: {leftovers()}",
         *usage,
     ]
-    counted = totals.accepted + early.accepted
-    tries = len({row["name"] for row in fleet.record("given")})
-    is_counted_right = count <= len(accepted) and counted == tries
     is_lost = missing or unstarted or twice or leftovers()
-    return is_counted_right and is_usage_right and not is_lost, report
+    return count <= len(accepted) and is_usage_right and not is_lost, report
 
 
 def is_reachable(fleet):
