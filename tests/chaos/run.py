@@ -139,8 +139,7 @@ class Chaos:
                         self.kill_worker(worker)
 
 
-def check_usage(fleet, producer, clock, dead, counted):
-    tally = Tally(fleet, producer, clock, [task.payload for task in dead])
+def check_usage(fleet, tally, counted):
     tally.compare_accepted(counted)
     sums = tally.compare(fleet.fq)
     faults = tally.faults + [f"the run had no {n}" for n in MUST_HAPPEN if not tally.seen[n]]
@@ -184,8 +183,6 @@ def run(fleet, parts, count, seed):
     dead = {task.task_id for task in buried}
     missing = [task_id for task_id in accepted if task_id not in ended and task_id not in dead]
     unstarted = (dead | set(missing)) - {row["id"] for row in fleet.starts()}
-    early_starts = Counter(row["id"] for row in fleet.starts(task="early"))
-    twice = [task_id for task_id, starts in early_starts.items() if starts > 1]
 
     def leftovers():
         keys = (key.decode() for key in fleet.redis.scan_iter(count=10_000))
@@ -193,8 +190,11 @@ def run(fleet, parts, count, seed):
 
     with contextlib.suppress(AssertionError):
         wait_for(lambda: not leftovers(), 20)
+    tally = Tally(fleet, producer, chaos.clock, [task.payload for task in buried])
+    early_starts = Counter(row["name"] for row in fleet.starts(task="early"))
+    twice = [name for name, starts in early_starts.items() if starts > 1 + (name in tally.repeats)]
     counted = totals.accepted + early.accepted
-    is_usage_right, usage = check_usage(fleet, producer, chaos.clock, buried, counted)
+    is_usage_right, usage = check_usage(fleet, tally, counted)
     report = [
         *chaos.exits,
         f"workers that exited by themselves {len(chaos.exits)}",
@@ -226,6 +226,8 @@ def main():
     options = parser.parse_args()
     if not PROGRAM:
         sys.exit("The chaos run needs redis-server on the PATH")
+    # The workers have sessions of their own, and would outlive a run that was simply ended.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("The chaos run was stopped"))
     durable, logs = ["--appendonly", "yes", "--appendfsync", "always"], io.StringIO()
     passed, report = False, []
     try:

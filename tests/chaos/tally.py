@@ -96,8 +96,8 @@ class Runs:
 class Tally:
     def __init__(self, fleet, producer, clock, dead_payloads):
         self.doubts, self.seen, self.faults = Counter(), Counter(), []
-        # The least and the most messages that the queues can have accepted.
-        self._tries = [0, 0]
+        # The names of the tries that were accepted, and of those that may have been twice.
+        self._tries, self.repeats = set(), set()
         self._clock, self._sent, self._runs = clock, producer.sent, Runs(fleet)
         self._dead = b" ".join(dead_payloads).decode(errors="replace")
         # By tenant, figure and day, the least and the most. The day None is for all days.
@@ -137,7 +137,7 @@ class Tally:
         return lines
 
     def compare_accepted(self, found):
-        least, most = self._tries
+        least, most = len(self._tries), len(self._tries) + len(self.repeats)
         if not least <= found <= most:
             self.faults.append(f"the queues accepted {found}, and the tally has {least} to {most}")
 
@@ -227,7 +227,8 @@ class Tally:
             if is_repeated and self._clock.jumped_ahead_between(*late):
                 copies, window = [1, 2], late
                 self.doubts["repeat"] += 1
-            self._tries = [self._tries[0] + min(copies), self._tries[1] + max(copies)]
+                self.repeats.add(name)
+            self._tries.add(name)
             if is_first:
                 self._add(call.tenant, "tasks", copies, window)
             else:

@@ -36,4 +36,4 @@ def test_members_get_equal_time_whatever_their_tasks_lengths(fleet):
 
 def test_the_same_backlogs_with_no_members_are_unequal(fleet):
     senders = {name: sender._replace(members=(None,)) for name, sender in MEMBERS.items()}
-    assert "long" in unequal(member_runs.run(fleet, senders, seconds=3), senders)
+    assert "long" in unequal(member_runs.run(fleet, senders, seconds=1), senders)
