@@ -17,10 +17,11 @@ def members(server, options):
         with empty_fleet(server) as fleet:
             shares = member_runs.run(fleet, senders, options.seconds)
         for name, sender in senders.items():
-            share = shares[name].of_functions
+            share, least, most = shares[name]
             print(
                 f"  {name:<24}tasks of {sender.seconds * 1000:>3.0f} ms{share:>9.2%}"
-                f"{(share - 1 / len(senders)) * 100:>+8.2f} points from equal",
+                f"{(share - 1 / len(senders)) * 100:>+8.2f} points from equal"
+                f"; of the slots' time, {least:.1%} to {most:.1%}",
                 flush=True,
             )
 
@@ -80,8 +81,8 @@ def main():
     parts = {"members": members, "kept": kept, "fleet": fleet_changes}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", nargs="?", choices=parts, help="by default, all")
-    parser.add_argument("--seconds", type=float, default=30, help="for each run of members")
-    parser.add_argument("--rounds", type=int, default=30, help="of claims on the kept slots")
+    parser.add_argument("--seconds", type=float, default=15, help="for each run of members")
+    parser.add_argument("--rounds", type=int, default=20, help="of claims on the kept slots")
     options = parser.parse_args()
     with real_server() as server:
         for name in [options.part] if options.part else parts:

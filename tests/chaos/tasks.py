@@ -39,6 +39,7 @@ class NotingRequest(Request):
     def __init__(self, *args, **kwargs):
         super().__init__(*args, **kwargs)
         self._received_at, self._run, self._has_ended = time.time(), secrets.token_hex(6), False
+        self._had_succeeded = False
         execute, on_success = self.execute_using_pool, self.on_success
 
         def noting_start(pool):
@@ -59,8 +60,16 @@ class NotingRequest(Request):
         try:
             return super().on_failure(exc_info, *args, **kwargs)
         finally:
-            kinds = {Retry: "retried", WorkerLostError: "lost"}
+            kinds = {
+                Retry: "retried",
+                WorkerLostError: "succeeded" if self._had_succeeded else "lost",
+            }
             self._note_end(kinds.get(exc_info.type, "failed"))
+
+    def _success_was_stored(self):
+        """Celery 5.7 asks this of a lost child's task, and if so does not run it again."""
+        self._had_succeeded = super()._success_was_stored()
+        return self._had_succeeded
 
     def _note(self, event, **fields):
         note(self.task.folder, event, worker=self.hostname, run=self._run, **fields)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import time
 from collections import Counter, defaultdict
 from typing import NamedTuple
 
@@ -57,6 +58,7 @@ def run(fleet, senders, seconds):
 
     def enough():
         """Counts the time that was asked for, so a busy machine does the same work."""
+        time.sleep(0.25)  # Reading the record takes a core from the worker.
         asked_s = (senders[_sender_of(row)].seconds for row in fleet.record("end"))
         return sum(asked_s) >= SLOTS * seconds
 
