@@ -50,7 +50,8 @@ def _is_present(hook: Hook) -> bool:
 
 
 def require(hooks: Iterable[Hook]) -> None:
-    if missing := [hook.label for hook in hooks if not _is_present(hook)]:
+    expected = (hook for hook in hooks if celery.VERSION[:2] >= hook.since)
+    if missing := [hook.label for hook in expected if not _is_present(hook)]:
         newest = ".".join(map(str, NEWEST_TESTED))
         raise PolicyError(
             f"fairqueue cannot run on Celery {celery.__version__} with kombu {kombu.__version__}, "

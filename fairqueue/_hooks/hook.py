@@ -16,6 +16,8 @@ class Hook(NamedTuple):
     owner: str
     name: str
     reason: str
+    # The first release of Celery that has it, if some that are supported do not.
+    since: tuple[int, int] = (0, 0)
 
     @property
     def label(self) -> str:

@@ -16,7 +16,7 @@ from fairqueue._hooks.hook import Hook, Method, Wrap, replace_method
 
 _POOL, _PREFORK = "celery.concurrency.base:BasePool", "celery.concurrency.asynpool:AsynPool"
 _JOB, _CONSUMER = "billiard.pool:ApplyResult", "celery.worker.consumer.consumer:Consumer"
-_THREAD_JOB = "celery.concurrency.thread:ApplyResult"
+_THREAD_JOB, _REQUEST = "celery.concurrency.thread:ApplyResult", "celery.worker.request:Request"
 _RESULTS = "celery.concurrency.asynpool:ResultHandler"
 _RESUMED = "Finishes reading a child's result after a lost connection."
 _KEPT = "Keeps the jobs that a child is running through a `flush`."
@@ -25,7 +25,8 @@ HOOKS = [
     Hook("celery.app.task:Task", "retry", "Holds a task with a `retry_budget` to it."),
     Hook(_CONSUMER, "on_task_request", "An error on the way to the pool would cost a slot."),
     Hook(_CONSUMER, "task_buckets", "With `fleet_rate_limits`, the broker holds the rate instead."),
-    Hook("celery.worker.request:Request", "cancel", "No signal says that a task was cancelled."),
+    Hook(_REQUEST, "cancel", "No signal says that a task was cancelled."),
+    Hook(_REQUEST, "_success_was_stored", "Nor that a child died after its success.", since=(5, 7)),
     Hook(_THREAD_JOB, "f", "A thread can end without calling any of the job's callbacks."),
     Hook(_JOB, "_callback", "Finds a job that could not be sent, which the pool would keep."),
     Hook(_POOL, "apply_async", "No signal says that a job has left the pool, however it ended."),
@@ -64,6 +65,12 @@ def wrap_handover(consumer: Any, wrap: Wrap) -> None:
 def wrap_cancel(wrap: Wrap) -> None:
     """`wrap` is given a method of (request, pool)."""
     replace_method(Request, "cancel", wrap)
+
+
+def wrap_success_check(wrap: Wrap) -> None:
+    """`wrap` is given a method of (request): whether its lost child had stored a success."""
+    if hasattr(Request, "_success_was_stored"):
+        replace_method(Request, "_success_was_stored", wrap)
 
 
 def drop_local_rate_limit(consumer: Any, task_name: str) -> None:

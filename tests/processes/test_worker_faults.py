@@ -1,13 +1,17 @@
 """A worker goes on, and says what happened, when a task, its clock or Redis misbehaves."""
 
+import itertools
 import time
 from datetime import datetime, timezone
+from urllib.parse import urlsplit
 
+import celery
 import pytest
 from celery import states
 from kombu.serialization import registry
 from kombu.utils import json
 
+from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
 FAULTS = ("-I", "tests.support.faults")
@@ -174,3 +178,41 @@ def test_a_result_that_is_half_read_outlasts_a_lost_connection(fleet, then):
     assert fleet.drained(timeout=30).totals.finished == {"succeeded": 1}
     if then == "stops":
         assert worker.popen.wait(60) == 0
+
+
+@pytest.mark.hook("Request._success_was_stored")
+@pytest.mark.skipif(celery.VERSION[:2] < (5, 7), reason="Celery itself takes this for a failure")
+def test_a_task_whose_child_dies_after_its_success_has_succeeded(fleet):
+    (fleet.folder / "dying.py").write_text(
+        "import os\nfrom celery import signals\n"
+        "signals.task_postrun.connect(lambda **_: os.kill(os.getpid(), 9), weak=False)\n"
+    )
+    tasks = fleet.setup(options={"work": {"acks_late": True, "refund_on": ["failed"]}})
+    fleet.worker("-I", "dying", slots=1)
+
+    assert tasks.work.delay("acme").get(30) == "acme"
+
+    assert fleet.drained().totals.finished == {"succeeded": 1}
+    assert fleet.fq.usage("acme").cost == 1
+
+
+@pytest.mark.real_redis
+def test_a_fetched_task_starts_while_the_next_fetch_hangs(fleet):
+    # With an order of its own a fetch takes one task, so the second follows the first at once.
+    order = {"queue_order_strategy": "tests.support.faults:LastFirst"}
+    tasks = fleet.setup({"lease": "10m"}, backend=False)
+    for _ in range(2):
+        tasks.hold.delay("acme", "go")
+    fetches, has_started = itertools.count(), []
+
+    def hang_the_second_fetch(data):
+        if b"\nfetch\r" in data and fleet.queue().running and next(fetches) == 0:
+            has_started.append(fleet.starts(1))
+
+    with Proxy(urlsplit(fleet.url).port) as proxy:
+        proxy.on_request = hang_the_second_fetch
+        worker = fleet.worker(slots=2, url=proxy.url, conf={"broker_transport_options": order})
+        fleet.starts(2)
+
+    assert has_started
+    assert "Cannot fetch" not in worker.log

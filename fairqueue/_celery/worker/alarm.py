@@ -25,6 +25,7 @@ class HubAlarm:
         # A byte is on its way to the event loop, so a further ring need not send one.
         self._is_due = False
         self._timer_at = math.inf
+        self._skips_a_turn = False
 
     def start(self, run: Callable[[], None]) -> None:
         """Call each time that the event loop starts, since it forgets its readers and timers."""
@@ -43,11 +44,18 @@ class HubAlarm:
             self._timer_at = at
             self._hub.call_later(delay_s, self._on_timer)
 
+    def let_pool_go_first(self) -> None:
+        """Prefork writes a job to its child at the next turn's end, which a fetch would delay."""
+        self._skips_a_turn = True
+
     def _on_timer(self) -> None:
         self._timer_at = math.inf
         self.ring()
 
     def _on_readable(self, run: Callable[[], None]) -> None:
+        if self._skips_a_turn:
+            self._skips_a_turn = False
+            return
         with contextlib.suppress(BlockingIOError):
             self._reader.recv(4096)
         self._is_due = False
@@ -78,6 +86,9 @@ class ThreadAlarm:
 
     def ring_in(self, delay_s: float) -> None:
         self._timer_at = min(self._timer_at, time.monotonic() + delay_s)
+
+    def let_pool_go_first(self) -> None:
+        """A green pool starts its jobs while a fetch waits."""
 
     def _loop(self, run: Callable[[], None]) -> None:
         while True:

@@ -58,6 +58,16 @@ def _noting_cancel(cancel: Method) -> Method:
     return wrapper
 
 
+def _noting_success(was_stored: Method) -> Method:
+    def wrapper(request: Any) -> Any:
+        result = was_stored(request)
+        if result and (lease := lease_of(request)):
+            lease.end("succeeded")
+        return result
+
+    return wrapper
+
+
 class _GuardedRequest(NamedTuple):
     """Stands in for a request on its way to the pool, so that an error there fails only its task.
 
@@ -200,6 +210,7 @@ class PoolWatch:
         hooks.wrap_pool_apply(self._pool, lambda apply: functools.partial(self._apply, apply))
         hooks.wrap_handover(consumer, lambda hand: lambda request: hand(_GuardedRequest(request)))
         hooks.wrap_cancel(_noting_cancel)
+        hooks.wrap_success_check(_noting_success)
 
     @property
     def has_children(self) -> bool:

@@ -87,6 +87,8 @@ class Puller:
             self._delivery.deliver(lease)
             if lease.may_be_held_back and not (lease.started_at or lease.ending):
                 self._leases.park(lease)
+        if leases and self._pool.has_children:
+            self._alarm.let_pool_go_first()
         if is_starved:
             self.wants_work.set()
         if self._is_failing or self._leases.has_endings:
