@@ -8,6 +8,7 @@ from typing import get_args
 import pytest
 
 from fairqueue import CostTooHigh, QuotaExceeded, RateLimited
+from fairqueue._broker import usage
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._policy.model import Algorithm
 from tests.support.virtual import EPOCH, Pool, play, scaled
@@ -228,3 +229,23 @@ def test_a_queue_with_no_free_worker_does_not_hold_up_the_tenants_others(world):
     pool = Pool(world, 4)
     play(world, pool, 3)
     assert len(pool.starts) >= 18
+
+
+@pytest.mark.parametrize("own", [{}, {"alert_age": 3}])
+@pytest.mark.parametrize("member", [None, "m"])
+def test_deferred_work_is_held_though_no_slot_is_free_to_try_it(world, own, member):
+    world.configure(defaults={"quota": "10/month", "on_limit": "defer", **own})
+    over = [f"over{number}" for number in range(20)]
+    for tenant in over:
+        world.send(tenant, cost=10)
+    world.drain()
+    for tenant in over:
+        world.send(tenant, cost=10, member=member)
+    world.t += 1
+    world.send("within", cost=10)
+
+    world.sweep()
+
+    assert world.queue()["held"] == len(over)
+    usage.refund(world.broker, "over3", 10)
+    assert {task.tenant for task in world.drain()} == {"within", "over3"}

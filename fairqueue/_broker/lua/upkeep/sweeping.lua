@@ -8,6 +8,7 @@ local queues = require('records.queue')
 local tenants = require('records.tenant')
 local clock = require('fairness.clock')
 local index = require('fairness.index')
+local deferred = require('upkeep.deferred')
 local passes = require('upkeep.passes')
 local repair = require('upkeep.repair')
 local timers = require('upkeep.timers')
@@ -82,6 +83,7 @@ function sweeping.sweep(ctx, q, has_reaped)
   end
   local has_more = repair.queue(ctx, q, has_reaped)
   has_more = timers.expire_heads(ctx, q) or has_more
+  has_more = deferred.hold_some(ctx, q) or has_more
   clock.advance(ctx, q)
   has_more = index.forget_debtors(ctx, q, 20) or has_more
   local timer = timers.next_at(ctx, q)
