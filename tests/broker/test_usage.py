@@ -13,6 +13,8 @@ pytestmark = pytest.mark.short
 DAY = 86400
 FEBRUARY = datetime(2027, 2, 1, tzinfo=timezone.utc).timestamp() - EPOCH
 ALL = {"refund_on": "dead expired failed revoked"}
+QUOTA = {"quota": "100/month"}
+PLANS = {"unlimited": {}, "reject": QUOTA, "defer": QUOTA | {"on_limit": "defer"}}
 
 
 @pytest.fixture(autouse=True)
@@ -183,6 +185,33 @@ def test_a_deferred_task_is_charged_once_when_it_starts_and_a_refund_lets_the_ne
     world.finish(task, outcome="failed")
     assert world.take_wake_up("r")
     assert len(world.start(1, "r")) == 1
+
+
+@pytest.mark.parametrize("outcome", ["succeeded", "failed"])
+@pytest.mark.parametrize(
+    ("before", "after", "from_quota"),
+    [
+        ("defer", "unlimited", 0),
+        ("defer", "reject", 50),
+        ("reject", "defer", 50),
+        ("unlimited", "reject", 0),
+    ],
+)
+def test_a_fan_out_is_charged_once_though_its_plan_changes(
+    world, before, after, from_quota, outcome
+):
+    world.configure(defaults=PLANS[before])
+    items = [world.new_task(item=runs.item_of("run", n), cost=10, billing=ALL) for n in range(5)]
+    world.publish(items, run=RunOptions("run", width=1))
+    world.configure(defaults=PLANS[after])
+    world.send(cost=20, queue="other")
+    world.drain("other")
+    for _ in items:
+        world.finish(*world.start(), outcome=outcome)
+    found, is_kept = read(world), outcome == "succeeded"
+    assert found.cost == 20 + 50 * is_kept
+    assert after == "unlimited" or found.quota.used == 20 + from_quota * is_kept
+    assert not world.redis.keys(world.key("g:*"))
 
 
 def test_a_refund_is_dated_today_and_quota_use_stops_at_zero(world):

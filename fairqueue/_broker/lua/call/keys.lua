@@ -63,7 +63,7 @@ function keys.usage(ctx, month, tenant)
   return string.format('%susage:%d', ctx.keys.own, month) .. (tenant and ':' .. tenant or '')
 end
 
--- `part` is nil, 'demands', 'tasks' or 'owners'.
+-- `part` is nil, 'demands', 'tasks', 'owners' or 'charges'.
 function keys.group(ctx, id, part)
   return ctx.keys.own .. 'g:' .. id .. (part and ':' .. part or '')
 end

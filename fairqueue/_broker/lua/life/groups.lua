@@ -12,9 +12,11 @@
 --   total, left, skew       its tasks; those not let in; Redis's clock less the producer's
 --   charged_at              when it began to reserve
 --   has_demands             the list of what it reserved is not empty
+--   has_deferred            some of its tenants pay as their tasks start
 --   run, cancelled
 -- The list `tasks` has two elements for each: its request and its overflow. For a fan-out, the hash
 -- `owners` counts those that are not let in, under 'queue' and under 'queue tenant'.
+-- The hash `charges` has 'deferred' for each of those tenants, and 'quota' for each whose quota has paid.
 local keys = require('call.keys')
 local util = require('call.util')
 local member_records = require('records.member')
@@ -67,9 +69,32 @@ function groups.pack_demand(demand)
   })
 end
 
+-- Notes how a reserving step has charged its tenants, whose plans may change before their tasks are let in.
+function groups.note_charges(ctx, group, owed)
+  local writes = {}
+  for _, charge in ipairs(owed) do
+    if charge.is_deferred or charge.demand.paid and tenants.settings(ctx, charge.t).quota then
+      writes[#writes + 1], writes[#writes + 2] = charge.t.id, charge.is_deferred and 'deferred' or 'quota'
+      group.state.has_deferred = group.state.has_deferred or charge.is_deferred or nil
+    end
+  end
+  if writes[1] then
+    call('HSET', keys.group(ctx, group.id, 'charges'), unpack(writes))
+  end
+end
+
+-- What `note_charges` has for the task's tenant, where that matters to the task.
+local function charge_of(ctx, group, t, task)
+  if not group.state.charged_at then -- It comes from layout 1.
+    return allowance.is_deferred(ctx, tenants.settings(ctx, t)) and 'deferred'
+  end
+  return (group.state.has_deferred or charges.has(task, 'refund_on'))
+    and call('HGET', keys.group(ctx, group.id, 'charges'), t.id)
+end
+
 function groups.delete(ctx, id)
   call('UNLINK', keys.group(ctx, id), keys.group(ctx, id, 'demands'), keys.group(ctx, id, 'tasks'),
-    keys.group(ctx, id, 'owners'))
+    keys.group(ctx, id, 'owners'), keys.group(ctx, id, 'charges'))
   call('ZREM', ctx.keys.groups, id)
 end
 
@@ -148,10 +173,10 @@ local function let_in_next(ctx, group, run)
   adjust(t, 'bytes', -task.size)
   count_owner(ctx, group, task, -1)
   ctx.budget = ctx.budget - 1 - #overflow / 4096
-  local charged_at = state.charged_at or ctx.now
-  task.is_deferred = allowance.is_deferred(ctx, tenants.settings(ctx, t))
+  local charged_at, charge = state.charged_at or ctx.now, charge_of(ctx, group, t, task)
+  task.is_deferred = charge == 'deferred'
   charges.pin(task, charged_at, task.due)
-  charges.note(ctx, t, task, charges.on_arrival(task), charged_at, true, true)
+  charges.note(ctx, t, task, charges.on_arrival(task), charged_at, charge == 'quota', true)
   if not reason then
     arriving.arrive(ctx, t, task)
   elseif task.item then

@@ -37,6 +37,7 @@ return function(ctx, args)
   end
   group = group or groups.create(ctx, id, { phase = 'reserving', queue = args[4], charged_at = ctx.now })
   group.state.steps, group.state.has_demands = steps + 1, true
+  groups.note_charges(ctx, group, charges)
   groups.keep_open(ctx, group)
   commit.save_all(ctx)
   return 'ok'
