@@ -214,6 +214,15 @@ def test_a_fan_out_is_charged_once_though_its_plan_changes(
     assert not world.redis.keys(world.key("g:*"))
 
 
+@pytest.mark.parametrize(("before", "after"), [("defer", "reject"), ("reject", "defer")])
+def test_a_merged_call_is_charged_once_though_its_plan_changes(world, before, after):
+    for plan, cost in ((before, 10), (after, 30)):
+        world.configure(defaults=PLANS[plan])
+        world.send(cost=cost, flow={"unique": "k", "merges": True})
+    assert len(world.drain()) == 1
+    assert (read(world).cost, read(world).quota.used) == (30, 30)
+
+
 def test_a_refund_is_dated_today_and_quota_use_stops_at_zero(world):
     world.send(cost=30)
     world.t += DAY

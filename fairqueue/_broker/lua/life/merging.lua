@@ -43,7 +43,12 @@ function merging.admit(ctx, target, task)
   local demand = { queue = target.queue, tenant = target.tenant, bytes = task.size - target.size }
   demand.cost = more_cost > 0 and more_cost or -1
   local owed = admission.charges_for(ctx, { demand })
-  return admission.find_refusal_of_increase(ctx, demand, owed, task.cost), owed
+  -- The tenant's plan may have changed. An increase is paid when the rest of the task's cost is.
+  local charge = owed[1] or {}
+  charge.is_deferred = charge.is_deferred or target.is_deferred
+  local refused = admission.find_refusal_of_increase(ctx, demand, owed, task.cost)
+  charge.is_deferred = target.is_deferred
+  return refused, owed
 end
 
 local function take_over(ctx, target, task)
