@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 
 from fairqueue._broker import admin, leasing, moving, runs, usage
-from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.groups import Group, RunOptions
 from tests.support.virtual import EPOCH
 
 pytestmark = pytest.mark.short
@@ -79,6 +79,18 @@ def test_a_group_counts_whole_or_as_one_refusal(world, size):
     assert (read(world).tasks, read(world).cost, read(world, "b").refused) == (0, 0, 1)
     assert world.publish(group, whole=True) is None
     assert (read(world).tasks, *spent(world)[:2]) == (size, size / 2, size / 2)
+
+
+def test_a_group_that_is_given_up_gives_nothing_to_the_next_period(world):
+    world.t, group, task = FEBRUARY - 5, Group("whole", "q"), world.new_task(cost=50)
+    group.add(task, task.pack())
+    assert group.prepare(world.broker) is None
+    group.close()
+    world.t += 10
+    world.send(cost=70)
+    world.pass_time(60)
+    assert world.queue()["staged"] == 0
+    assert spent(world)[:2] == (70, 70)
 
 
 def end_by(world, outcome):

@@ -62,10 +62,11 @@ function groups.keep_open(ctx, group)
   return is_open
 end
 
-function groups.pack_demand(demand)
+function groups.pack_demand(ctx, demand)
   return cjson.encode({
     queue = demand.queue, tenant = demand.tenant, tasks = demand.tasks, bytes = demand.bytes,
-    paid = demand.paid, member = demand.member, cost = not demand.is_deferred and demand.cost or nil,
+    member = demand.member, cost = not demand.is_deferred and demand.cost or nil,
+    paid = demand.paid, paid_at = demand.paid and ctx.now,
   })
 end
 
@@ -134,7 +135,9 @@ local function settle_next_demand(ctx, group)
     member_records.adjust(ctx, t, demand.member, 'tasks', -demand.tasks)
     adjust(t, 'bytes', -demand.bytes)
     if demand.paid then
-      allowance.spend(allowance.open(ctx, t.id, tenants.settings(ctx, t)), -demand.paid)
+      local settings = tenants.settings(ctx, t)
+      allowance.spend(allowance.open(ctx, t.id, settings, true), -demand.paid)
+      charges.change_quota(ctx, t.id, settings, -demand.paid, demand.paid_at or ctx.now)
     end
   end
   ctx.budget = ctx.budget - 2

@@ -29,7 +29,7 @@ return function(ctx, args)
   redis.call('ZADD', ctx.keys.groups, ctx.now, id)
   admission.pay(charges)
   for _, demand in ipairs(demands) do
-    redis.call('RPUSH', keys.group(ctx, id, 'demands'), groups.pack_demand(demand))
+    redis.call('RPUSH', keys.group(ctx, id, 'demands'), groups.pack_demand(ctx, demand))
     tenants.adjust(demand.t, 'staged', demand.tasks)
     tenants.adjust(demand.t, 'bytes', demand.bytes)
     member_records.adjust(ctx, demand.t, demand.member, 'tasks', demand.tasks)
