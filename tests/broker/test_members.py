@@ -160,6 +160,13 @@ def test_a_colleagues_flood_does_not_get_a_small_member_shed(world):
     assert world.send(member="quiet") is None
 
 
+def test_a_new_member_for_each_task_does_not_escape_shedding(world):
+    world.configure(queues={"q": {"target_wait": 0.5}})
+    events = [(n / 40, partial(world.send, "a", 0.1, member=str(n))) for n in range(200)]
+    play(world, Pool(world, 1), 5, events)
+    assert world.queue()["queued"] < 30
+
+
 @pytest.mark.parametrize("needs", [{}, on(r=None)], ids=str)
 def test_member_max_running_holds_that_members_work_alone(world, needs):
     world.configure(defaults={"member_max_running": 2}, resources={"r": {"limit": 9}})

@@ -61,10 +61,12 @@ local function check_own_bounds(ctx, demand, own, of_member)
   end
 end
 
--- A member with little waiting is a victim of its tenant's wait, not its cause.
+-- A member with little waiting is a victim of its tenant's wait, not its cause. But a backlog of under two
+-- tasks a member is all of theirs, or a new id for each task would never be shed.
 local function may_be_shed(demand, of_member)
   local t = demand.t
   return not demand.member or of_member > 1 and of_member >= min(32, t.queued / max(1, t.team.size))
+    or t.extra.shed and t.queued < 2 * member_records.count_with_work(t.team)
 end
 
 -- `asked` is what earlier demands of this call ask of the same queue: in all, and under each tenant's record.

@@ -156,6 +156,11 @@ function member_records.load(ctx, t, name)
   return m
 end
 
+-- How many members have a task, and not only a debt.
+function member_records.count_with_work(team)
+  return team.size - (team.least_debt > 0 and call('ZCARD', team.key .. ':debtors') or 0)
+end
+
 -- Moves `tasks` or `running` of a member and of its team together. Nothing happens if `name` is none.
 function member_records.adjust(ctx, t, name, figure, by)
   if name then
