@@ -1,6 +1,7 @@
 """Members share their tenant's time, and have bounds of their own."""
 
 import random
+import struct
 from collections import Counter
 from functools import partial
 
@@ -54,6 +55,18 @@ def test_with_charge_by_cost_members_get_equal_cost(world):
     world.fill(40, member="cheap", cost=1)
     world.fill(40, member="dear", cost=4)
     assert Counter(members_of(world.drain()[:40]))["cheap"] == pytest.approx(32, abs=2)
+
+
+def test_members_stay_equal_after_thousands_of_the_largest_costs(world):
+    world.configure(queues={"q": {"charge": "cost"}})
+    world.send(member="later", eta=60)
+    team = bytearray(world.redis.hget(key := world.key("q:q:members:a"), "*"))
+    struct.pack_into("<d", team, 6 * 8, 2.0**63)  # Its clock, after 4,096 of them.
+    world.redis.hset(key, "*", bytes(team))
+    for member in "xy":
+        world.fill(10, member=member)
+    assert members_of(world.drain()[:10]).count("x") == 5
+    assert world.redis.hlen(key) == 2
 
 
 @pytest.mark.parametrize("importer", ["importer", None])

@@ -17,6 +17,11 @@ local READY, HELD = tenants.MEMBERS, tenants.HELD_MEMBERS
 
 local members = {}
 
+-- A team's clock is never rebased, so very large costs can take it past any whole number of 64 bits.
+local function score_of(used)
+  return used < 2 ^ 53 and int(used) or string.format('%.17g', used)
+end
+
 local function lane_key(t, name)
   return keys.lane(t.q.key, t.id, name)
 end
@@ -73,7 +78,7 @@ end
 local function place_by_rank(team, m, was_ready, is_ready)
   local rank = is_ready and member_choice.rank(m) or 0
   if is_ready and not (was_ready and rank == m.listed_rank) then
-    call('ZADD', team.key .. ':ranks', int(rank), m.name)
+    call('ZADD', team.key .. ':ranks', score_of(rank), m.name)
   elseif was_ready and not is_ready then
     call('ZREM', team.key .. ':ranks', m.name)
   end
@@ -85,7 +90,7 @@ local function list(key, m, score)
   if score == 0 then
     call('ZREM', key, m.name)
   else
-    call('ZADD', key, int(score), m.name)
+    call('ZADD', key, score_of(score), m.name)
   end
 end
 
@@ -120,7 +125,7 @@ end
 
 local function forget_debtors(ctx, t)
   local key = t.team.key .. ':debtors'
-  for _, name in ipairs(util.members_up_to(key, t.team.clock + 1, 3)) do
+  for _, name in ipairs(call('ZRANGEBYSCORE', key, '-inf', score_of(t.team.clock + 1), 'LIMIT', '0', '3')) do
     local m = member_records.load(ctx, t, name)
     call('ZREM', key, name)
     m.listed_debt, m.used = 0, math.min(m.used, t.team.clock)
@@ -187,7 +192,7 @@ function members.review(ctx, t, most)
   for _, lane in ipairs({ READY, HELD }) do
     local m = t.lanes[lane] and members.oldest(ctx, t, lane)
     if m and lane == READY then
-      call('ZADD', t.team.key .. ':ranks', 'NX', int(m.listed_rank), m.name)
+      call('ZADD', t.team.key .. ':ranks', 'NX', score_of(m.listed_rank), m.name)
     end
   end
   for _, name in ipairs(t.lanes[HELD] and call('ZRANDMEMBER', lane_key(t, HELD), most) or {}) do

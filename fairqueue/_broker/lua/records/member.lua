@@ -17,7 +17,7 @@ local MEMBER_FRONT = '<dd'
 local MEMBER, LANES_AT = MEMBER_FRONT .. string.rep('d', 9) .. 'BB', 11 * 8 + 2 + 1
 local LANE_NAMES = { tenants.MEMBERS, tenants.HELD_MEMBERS }
 local LANE_NUMBERS = { [false] = 0, [tenants.MEMBERS] = 1, [tenants.HELD_MEMBERS] = 2 }
--- With this weight a member's `used` is in microseconds, so its team's clock never has to be rebased.
+-- With this weight a member's `used` is in microseconds, and its team's clock is not rebased.
 local WEIGHT = 1000
 
 local member_records = {}
