@@ -130,6 +130,17 @@ def test_a_task_that_fails_after_two_retries(fq, broker, options, cost):
     assert (usage.tasks, usage.failed, usage.cost, usage.quota.used) == (1, 1, cost, cost)
 
 
+def test_polling_for_a_chord_costs_its_tenant_nothing(fq, broker, tasks, seen, monkeypatch):
+    backend = tasks.plain.backend  # It becomes like a database, which cannot count a header.
+    monkeypatch.setattr(backend, "implements_incr", False)
+    monkeypatch.delattr(backend, "apply_chord")
+    header = [tasks.plain.s(), tasks.plain.s().set(countdown=30)]
+    chord(header, tasks.plain.s()).apply_async(tenant="acme")
+    assert len(broker.drain()) > 20
+    usage = fq.usage("acme")
+    assert (len(seen), usage.tasks, usage.cost, usage.quota.used) == (3, 4, 3, 3)
+
+
 def test_a_refund_lets_a_refused_caller_in_at_once(fq, broker, tasks):
     tasks.owned.apply_async(("ann",), cost=100)
     for _ in range(20):

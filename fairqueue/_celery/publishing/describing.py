@@ -123,6 +123,8 @@ def _find_member(
 
 
 def _cost(call: Call, options: TaskOptions, kind: Kind, inherited: Mapping[str, Any]) -> float:
+    if call.name == lineage.CHORD_UNLOCK:
+        return 0  # It polls every second, for as long as its chord waits or runs.
     if call.cost is not None:
         return units.parse_cost(call.cost)
     if kind == "retry" and "cost" in inherited:
