@@ -1,6 +1,7 @@
 """Members share their tenant's time, and have bounds of their own."""
 
 import random
+import struct
 from collections import Counter
 from functools import partial
 
@@ -54,6 +55,18 @@ def test_with_charge_by_cost_members_get_equal_cost(world):
     world.fill(40, member="cheap", cost=1)
     world.fill(40, member="dear", cost=4)
     assert Counter(members_of(world.drain()[:40]))["cheap"] == pytest.approx(32, abs=2)
+
+
+def test_members_stay_equal_after_thousands_of_the_largest_costs(world):
+    world.configure(queues={"q": {"charge": "cost"}})
+    world.send(member="later", eta=60)
+    team = bytearray(world.redis.hget(key := world.key("q:q:members:a"), "*"))
+    struct.pack_into("<d", team, 6 * 8, 2.0**63)  # Its clock, after 4,096 of them.
+    world.redis.hset(key, "*", bytes(team))
+    for member in "xy":
+        world.fill(10, member=member)
+    assert members_of(world.drain()[:10]).count("x") == 5
+    assert world.redis.hlen(key) == 2
 
 
 @pytest.mark.parametrize("importer", ["importer", None])
@@ -158,6 +171,13 @@ def test_a_colleagues_flood_does_not_get_a_small_member_shed(world):
     world.t = 10
     assert world.send(member="flood").reason == "overloaded"
     assert world.send(member="quiet") is None
+
+
+def test_a_new_member_for_each_task_does_not_escape_shedding(world):
+    world.configure(queues={"q": {"target_wait": 0.5}})
+    events = [(n / 40, partial(world.send, "a", 0.1, member=str(n))) for n in range(200)]
+    play(world, Pool(world, 1), 5, events)
+    assert world.queue()["queued"] < 30
 
 
 @pytest.mark.parametrize("needs", [{}, on(r=None)], ids=str)

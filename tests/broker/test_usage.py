@@ -6,13 +6,15 @@ from functools import partial
 import pytest
 
 from fairqueue._broker import admin, leasing, moving, runs, usage
-from fairqueue._broker.groups import RunOptions
+from fairqueue._broker.groups import Group, RunOptions
 from tests.support.virtual import EPOCH
 
 pytestmark = pytest.mark.short
 DAY = 86400
 FEBRUARY = datetime(2027, 2, 1, tzinfo=timezone.utc).timestamp() - EPOCH
 ALL = {"refund_on": "dead expired failed revoked"}
+QUOTA = {"quota": "100/month"}
+PLANS = {"unlimited": {}, "reject": QUOTA, "defer": QUOTA | {"on_limit": "defer"}}
 
 
 @pytest.fixture(autouse=True)
@@ -77,6 +79,18 @@ def test_a_group_counts_whole_or_as_one_refusal(world, size):
     assert (read(world).tasks, read(world).cost, read(world, "b").refused) == (0, 0, 1)
     assert world.publish(group, whole=True) is None
     assert (read(world).tasks, *spent(world)[:2]) == (size, size / 2, size / 2)
+
+
+def test_a_group_that_is_given_up_gives_nothing_to_the_next_period(world):
+    world.t, group, task = FEBRUARY - 5, Group("whole", "q"), world.new_task(cost=50)
+    group.add(task, task.pack())
+    assert group.prepare(world.broker) is None
+    group.close()
+    world.t += 10
+    world.send(cost=70)
+    world.pass_time(60)
+    assert world.queue()["staged"] == 0
+    assert spent(world)[:2] == (70, 70)
 
 
 def end_by(world, outcome):
@@ -183,6 +197,42 @@ def test_a_deferred_task_is_charged_once_when_it_starts_and_a_refund_lets_the_ne
     world.finish(task, outcome="failed")
     assert world.take_wake_up("r")
     assert len(world.start(1, "r")) == 1
+
+
+@pytest.mark.parametrize("outcome", ["succeeded", "failed"])
+@pytest.mark.parametrize(
+    ("before", "after", "from_quota"),
+    [
+        ("defer", "unlimited", 0),
+        ("defer", "reject", 50),
+        ("reject", "defer", 50),
+        ("unlimited", "reject", 0),
+    ],
+)
+def test_a_fan_out_is_charged_once_though_its_plan_changes(
+    world, before, after, from_quota, outcome
+):
+    world.configure(defaults=PLANS[before])
+    items = [world.new_task(item=runs.item_of("run", n), cost=10, billing=ALL) for n in range(5)]
+    world.publish(items, run=RunOptions("run", width=1))
+    world.configure(defaults=PLANS[after])
+    world.send(cost=20, queue="other")
+    world.drain("other")
+    for _ in items:
+        world.finish(*world.start(), outcome=outcome)
+    found, is_kept = read(world), outcome == "succeeded"
+    assert found.cost == 20 + 50 * is_kept
+    assert after == "unlimited" or found.quota.used == 20 + from_quota * is_kept
+    assert not world.redis.keys(world.key("g:*"))
+
+
+@pytest.mark.parametrize(("before", "after"), [("defer", "reject"), ("reject", "defer")])
+def test_a_merged_call_is_charged_once_though_its_plan_changes(world, before, after):
+    for plan, cost in ((before, 10), (after, 30)):
+        world.configure(defaults=PLANS[plan])
+        world.send(cost=cost, flow={"unique": "k", "merges": True})
+    assert len(world.drain()) == 1
+    assert (read(world).cost, read(world).quota.used) == (30, 30)
 
 
 def test_a_refund_is_dated_today_and_quota_use_stops_at_zero(world):
