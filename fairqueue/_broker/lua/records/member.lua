@@ -17,7 +17,7 @@ local MEMBER_FRONT = '<dd'
 local MEMBER, LANES_AT = MEMBER_FRONT .. string.rep('d', 9) .. 'BB', 11 * 8 + 2 + 1
 local LANE_NAMES = { tenants.MEMBERS, tenants.HELD_MEMBERS }
 local LANE_NUMBERS = { [false] = 0, [tenants.MEMBERS] = 1, [tenants.HELD_MEMBERS] = 2 }
--- With this weight a member's `used` is in microseconds, so its team's clock never has to be rebased.
+-- With this weight a member's `used` is in microseconds, and its team's clock is not rebased.
 local WEIGHT = 1000
 
 local member_records = {}
@@ -154,6 +154,11 @@ function member_records.load(ctx, t, name)
   local m = member_records.peek(ctx, t, name)
   member_records.touch(m)
   return m
+end
+
+-- How many members have a task, and not only a debt.
+function member_records.count_with_work(team)
+  return team.size - (team.least_debt > 0 and call('ZCARD', team.key .. ':debtors') or 0)
 end
 
 -- Moves `tasks` or `running` of a member and of its team together. Nothing happens if `name` is none.
