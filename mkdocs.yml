@@ -15,6 +15,7 @@ nav:
       - how-to/plans.md
       - how-to/usage.md
       - how-to/web.md
+      - how-to/console.md
       - how-to/alerts.md
       - how-to/live-control.md
       - how-to/single-tasks.md

@@ -1,6 +1,7 @@
 """Installs fairqueue as a wheel and from a git URL, each in an empty folder outside the checkout.
 
 Each follows the quick start's own commands, with only the Redis port changed, and runs the demo.
+The wheel also serves the console.
 """
 
 import os
@@ -8,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+import urllib.request
 import zipfile
 from pathlib import Path
 
@@ -21,7 +23,24 @@ def blocks(language):
     return re.findall(rf"^```{language}\n(.*?)^```", QUICK_START, re.DOTALL | re.MULTILINE)
 
 
-def follow_quick_start(requirement, demo_options):
+def read_console(where):
+    """Every section, and every file that it loads."""
+    command = [".venv/bin/fairqueue", "-A", "tasks", "console", "--port", "0"]
+    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with subprocess.Popen(command, stdout=subprocess.PIPE, **where) as console:
+        try:
+            url = re.search(r"http\S+", console.stdout.readline())[0]
+            first = opener.open(url, timeout=30).read().decode()
+            links = set(re.findall(r'(?:href|src)="\./([^"#]+)', first))
+            assert "tenant?id=importer" in links and len(links) > 12, first
+            for link in links:
+                assert opener.open(url + link, timeout=30).read(), link
+            print(f"The console answered {len(links)} links.")
+        finally:
+            console.terminate()
+
+
+def follow_quick_start(requirement, demo_options, *, has_console):
     install, start_worker, flood = blocks("sh")
     with tempfile.TemporaryDirectory() as folder, local_server() as server:
         where = {"cwd": folder, "env": os.environ | {"FAIRQUEUE": requirement}, "text": True}
@@ -47,6 +66,10 @@ def follow_quick_start(requirement, demo_options):
                 worker.terminate()
         for expected in ("429: tenant 'importer' is at its bound", "10 rows for acme", "QUEUED"):
             assert expected in output, expected
+        if has_console:
+            read_console(where)
+        else:
+            assert "fairqueue[console]" in run("! .venv/bin/fairqueue -A tasks console 2>&1")
         print(output := run(f".venv/bin/fairqueue demo {demo_options}"), flush=True)
         assert "stock" in output.lower()
 
@@ -59,8 +82,8 @@ def main():
         names = zipfile.ZipFile(wheel).namelist()
         assert "fairqueue/py.typed" in names
         assert all(re.match(r"fairqueue(/|-.*dist-info/)", name) for name in names)
-        follow_quick_start(f"{wheel}[demo]", "--embedded")
-    follow_quick_start(f"git+{ROOT.as_uri()}", "")
+        follow_quick_start(f"{wheel}[console,demo]", "--embedded", has_console=True)
+    follow_quick_start(f"git+{ROOT.as_uri()}", "", has_console=False)
 
 
 if __name__ == "__main__":

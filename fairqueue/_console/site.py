@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import replace
 from typing import Any
 from urllib.parse import quote
@@ -14,16 +13,15 @@ from werkzeug.utils import redirect
 from werkzeug.wrappers import Request, Response
 
 from fairqueue._app import FairQueue
-from fairqueue._console import changing, safety, words
-from fairqueue._console.changing.change import BadForm, Outcome
+from fairqueue._console import changing, notices, safety, words
+from fairqueue._console.changing.change import BadForm
 from fairqueue._console.pages import PAGES
 from fairqueue._console.rendering import ASSETS, TEMPLATES
 from fairqueue._console.store import Store
 from fairqueue._console.visit import Redirect, View, Viewer, Visit, parse_query
 from fairqueue._errors import LayoutError, PolicyError
-from fairqueue.monitoring._words import address, redis_trouble
+from fairqueue.monitoring._words import redis_trouble
 
-_NOTICE = "fairqueue_notice"
 _TITLES = {400: "That cannot be done", 403: "Not allowed", 404: "Not found"}
 
 
@@ -41,15 +39,6 @@ def _redirect(request: Request, link: str, status: int = 303) -> Response:
     prefix = quote(request.script_root)
     is_known = prefix.startswith("/") and not prefix.startswith("//")
     return redirect(prefix + link.removeprefix(".") if is_known else link, status)
-
-
-def _notice(request: Request) -> Outcome | None:
-    """What the change that led here did."""
-    try:
-        is_done, message = json.loads(request.cookies[_NOTICE])
-    except (KeyError, TypeError, ValueError):
-        return None
-    return Outcome(str(message), bool(is_done))
 
 
 def _page_to_return_to(visit: Visit) -> Visit:
@@ -89,7 +78,7 @@ class Site:
             status = error.code or 400
             view = _problem(status, _TITLES.get(status, error.name), error.description or "")
         except (RedisError, OperationalError, OSError) as error:
-            where = f"Redis at {address(self._store.fq._server.describe())}"
+            where = f"Redis at {self._store.address()}"
             view = _problem(503, "Redis is not answering", redis_trouble(where, error))
         except LayoutError as error:
             view = _problem(503, "This release cannot read the store", str(error))
@@ -110,13 +99,12 @@ class Site:
             raise exceptions.Forbidden("You may read this console, but not change anything.")
         if request.method == "POST":
             safety.check_form(request)
-        # This fails soon if Redis is away, which the app's own patient calls would not.
-        visit.now = self._store.broker.read()[0] / 1000
+        visit.now = self._store.now()
         if request.method == "POST":
             return self._change(visit)
         if is_change:
             return self._render(visit, changing.ask(visit, _page_to_return_to(visit).here()))
-        if _NOTICE in request.cookies:
+        if notices.read(request):
             self._store.forget()  # Another process may have made the change.
         return self._render(visit, PAGES[visit.page](visit))
 
@@ -131,8 +119,7 @@ class Site:
         finally:
             self._store.forget()
         response = _redirect(visit.request, outcome.then or back.here())
-        notice = json.dumps([outcome.is_done, str(words.as_text(outcome.message))[:400]])
-        safety.set_cookie(visit.request, response, _NOTICE, notice)
+        notices.leave(visit.request, response, outcome)
         return response
 
     def _render(self, visit: Visit, view: View | Redirect) -> Response:
@@ -140,7 +127,7 @@ class Site:
             return _redirect(visit.request, view.to)
         request, token = visit.request, safety.token_for(visit.request)
         # A page that refreshes itself must not take the notice that is meant for the next one.
-        notice = None if "X-Refresh" in request.headers else _notice(request)
+        notice = None if "X-Refresh" in request.headers else notices.read(request)
         html = TEMPLATES.get_template(view.template).render(
             view.values,
             visit=visit,
@@ -153,5 +140,5 @@ class Site:
         if visit.viewer.may_change and "/" not in visit.page:
             safety.keep_token(request, response, token)
         if notice:
-            safety.set_cookie(request, response, _NOTICE, None)
+            notices.clear(request, response)
         return response

@@ -7,11 +7,13 @@ from typing import TypeVar
 
 from fairqueue._app import FairQueue
 from fairqueue._broker.client import Client
-from fairqueue._broker.stats import Stats
+from fairqueue._broker.stats import QueueStats, Stats
 from fairqueue._console.sharing import SharedReadings
+from fairqueue._errors import PolicyError
 from fairqueue._process import PerProcess
 from fairqueue.monitoring._fair_shares import Share, fair_shares
 from fairqueue.monitoring._watch import Watch
+from fairqueue.monitoring._words import address
 
 T = TypeVar("T")
 ROWS = 25
@@ -27,6 +29,22 @@ class Store:
         self.broker = self.watch.broker = fq._broker.through(Client(fq._server, _TIMEOUT_S))
         self._readings = PerProcess(SharedReadings)
 
+    def address(self) -> str:
+        try:
+            return address(self.fq._server.describe())
+        except PolicyError:
+            raise
+        except ValueError:
+            # The parser's own message quotes the part that it could not read: maybe a password.
+            raise PolicyError(
+                "broker_url is not a valid URL. Percent-encode any / ? # or @ in its password."
+            ) from None
+
+    def now(self) -> float:
+        """Redis's time. This fails soon if Redis is away, as the app's patient calls would not."""
+        self.address()
+        return float(self.broker.read()[0] / 1000)
+
     def shared(self, key: Hashable, read: Callable[[], T], seconds: float = 0) -> T:
         """What `read` gives, or gave lately under this key. The caller must not change it."""
         return self._readings.get().get(key, read, seconds or SHARED_S)
@@ -41,8 +59,7 @@ class Store:
     def stats_of(self, *tenants: str) -> Stats:
         return self.shared(("stats", tenants), lambda: self.watch.stats(1, tenants))
 
-    def shares(self, queue: str) -> list[Share]:
+    def shares(self, queue: str, figures: QueueStats) -> list[Share]:
         # Each reading is kept beside the stats that it was made from, so the two always agree.
-        figures = self.stats().queues[queue]
         key = ("shares", queue, id(figures))
         return self.shared(key, lambda: (figures, fair_shares(self.broker, queue, figures)))[1]

@@ -205,6 +205,13 @@ def test_a_redis_that_is_down_is_named_without_its_password(server):
     assert "hunter2" not in page.html
 
 
+def test_a_broker_url_that_cannot_be_read_is_not_quoted():
+    fq = FairQueue(Celery(broker="redis://bob:hunter2/x@127.0.0.1"))
+    page = Reader(fq).get(status=400)
+    assert "Percent-encode" in page.text
+    assert "hunter2" not in page.html
+
+
 @pytest.mark.parametrize(
     ("bind", "host", "is_answered"),
     [

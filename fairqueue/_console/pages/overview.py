@@ -102,7 +102,10 @@ def overview(visit: Visit) -> View:
         "more_troubles": len(troubled[_TROUBLES:]),
         "notes": list(_notes(visit, stats))[:_QUEUES],
         "names": ranked[:_QUEUES],
-        "shares": {name: visit.store.shares(name)[:_TENANTS] for name in active[:_SHARED_QUEUES]},
+        "shares": {
+            name: visit.store.shares(name, stats.queues[name])[:_TENANTS]
+            for name in active[:_SHARED_QUEUES]
+        },
         "history": queues.history_of(visit, stats, ranked[0]) if ranked else None,
     }
     return View("overview.html", values)

@@ -90,7 +90,7 @@ def queue(visit: Visit) -> View:
         "queue": figures,
         "trouble": trouble(visit, stats, name) if is_troubled(figures) else None,
         "kept": _kept.summary(name, figures),
-        "shares": visit.store.shares(name),
+        "shares": visit.store.shares(name, figures),
         "history": history_of(visit, stats, name),
         "settings": visit.store.broker.policy()._queue(name).model_dump(mode="json"),
     }
