@@ -48,7 +48,7 @@ def stage(chromium, tmp_path_factory):
 
 @pytest.fixture
 def browse(chromium, stage):
-    """Opens a page. The test fails if a script does, or if anything is blocked or from elsewhere."""
+    """Opens a page. The test fails if a script does, or anything is blocked or from elsewhere."""
     contexts, faults = [], []
 
     def browse(link="", base_url=stage.url, **options):
