@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 _MOST_KEPT = 256
-# A slow reading is kept for this many times as long as it took, so that it is made less often.
-_REST_FACTOR, _LONGEST_REST_S = 40, 10.0
+# A reading that took longer than this was held up by something other than its own work.
+_SLOWEST_S = 0.25
 
 
 @dataclass
@@ -22,7 +22,8 @@ class _Reading:
 
     lock: threading.Lock = field(default_factory=threading.Lock)
     value: Any = None
-    good_until: float = -math.inf
+    ended_at: float = -math.inf
+    took_s: float = 0
 
 
 class SharedReadings:
@@ -32,17 +33,17 @@ class SharedReadings:
         self._clock, self._lock = clock, threading.Lock()
         self._readings: OrderedDict[Hashable, _Reading] = OrderedDict()
 
-    def get(self, key: Hashable, read: Callable[[], T], seconds: float) -> T:
+    def get(self, key: Hashable, read: Callable[[], T], seconds: float, rest: float) -> T:
+        """A value is good for `seconds`, or for `rest` times as long as it took to read."""
         with self._lock:
             reading = self._readings.setdefault(key, _Reading())
             self._readings.move_to_end(key)
             if len(self._readings) > _MOST_KEPT:
                 self._readings.popitem(last=False)
         with reading.lock:
-            if (started := self._clock()) >= reading.good_until:
-                reading.value = read()
-                rest_s = min(_LONGEST_REST_S, (self._clock() - started) * _REST_FACTOR)
-                reading.good_until = self._clock() + max(seconds, rest_s)
+            if (started := self._clock()) >= reading.ended_at + max(seconds, rest * reading.took_s):
+                reading.value, reading.ended_at = read(), self._clock()
+                reading.took_s = min(_SLOWEST_S, reading.ended_at - started)
             value: T = reading.value
             return value
 

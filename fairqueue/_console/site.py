@@ -127,7 +127,7 @@ class Site:
             return _redirect(visit.request, view.to)
         request, token = visit.request, safety.token_for(visit.request)
         # A page that refreshes itself must not take the notice that is meant for the next one.
-        notice = None if "X-Refresh" in request.headers else notices.read(request)
+        notice = None if visit.is_refresh else notices.read(request)
         html = TEMPLATES.get_template(view.template).render(
             view.values,
             visit=visit,

@@ -20,6 +20,9 @@ ROWS = 25
 # How long one request may search before it offers to keep looking.
 SEARCH_S = 0.12
 SHARED_S = 2.0
+# A slow reading is shared for this many times as long as it took. A search that a page repeats by
+# itself rests for longer, so that ten of them together take under 2% of Redis.
+REST, SEARCH_REST = 40, 500
 _TIMEOUT_S = 3.0
 
 
@@ -45,9 +48,11 @@ class Store:
         self.address()
         return float(self.broker.read()[0] / 1000)
 
-    def shared(self, key: Hashable, read: Callable[[], T], seconds: float = 0) -> T:
+    def shared(
+        self, key: Hashable, read: Callable[[], T], seconds: float = 0, rest: int = REST
+    ) -> T:
         """What `read` gives, or gave lately under this key. The caller must not change it."""
-        return self._readings.get().get(key, read, seconds or SHARED_S)
+        return self._readings.get().get(key, read, seconds or SHARED_S, rest)
 
     def forget(self) -> None:
         self._readings.get().clear()

@@ -66,6 +66,11 @@ class Visit:
     errors: list[str] = field(default_factory=list)
 
     @property
+    def is_refresh(self) -> bool:
+        """The page asked by itself, and not its reader."""
+        return "X-Refresh" in self.request.headers
+
+    @property
     def bad_keys(self) -> set[str]:
         """An error about one setting starts with its name."""
         return {line.partition(":")[0] for line in self.errors}

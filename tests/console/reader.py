@@ -9,7 +9,7 @@ from fairqueue.web import Console
 
 
 def share_no_readings(patch):
-    patch.setattr("fairqueue._console.store.Store.shared", lambda _, key, read, seconds=0: read())
+    patch.setattr("fairqueue._console.store.Store.shared", lambda _, key, read, *a, **k: read())
 
 
 class Page:

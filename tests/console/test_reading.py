@@ -245,7 +245,7 @@ def test_a_reading_is_shared_for_a_while_and_a_slow_one_for_longer():
             return at
 
         now[0] = at
-        return readings.get("key", slowly, 2)
+        return readings.get("key", slowly, 2, rest=40)
 
     assert [read(0), read(1.9), read(2, takes=0.1), read(6), read(6.2)] == [0, 0, 2, 2, 6.2]
 

@@ -7,7 +7,7 @@ from typing import Any
 from werkzeug.exceptions import BadRequest
 
 from fairqueue._broker import admin, directory, finding, listing
-from fairqueue._console.store import ROWS, SEARCH_S, Store
+from fairqueue._console.store import REST, ROWS, SEARCH_REST, SEARCH_S, Store
 from fairqueue._console.visit import Redirect, View, Visit, url
 from fairqueue._policy.units import MAX_TENANT_BYTES
 from fairqueue.monitoring._arguments import contents
@@ -19,7 +19,9 @@ def _listed(visit: Visit, state: str | None) -> dict[str, Any]:
     store, query, cursor = visit.store, visit.query, visit.query.get("after", "")
     wanted = listing.Wanted(visit.tenant(), query.get("queue"), state, query.get("name"))
     page = store.shared(
-        (wanted, cursor), lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S)
+        (wanted, cursor),
+        lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S),
+        rest=SEARCH_REST if visit.is_refresh else REST,
     )
     return {
         "tasks": page.tasks,
