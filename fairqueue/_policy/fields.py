@@ -68,12 +68,19 @@ def _exception_names(value: object) -> tuple[str, ...]:
 
 def _days(value: object) -> int:
     """A bare number is days here, since nobody keeps figures for 62 seconds."""
+    hint = 'write days or weeks, such as "90d" (a bare number is days), or 0 to keep none'
     try:
         days = units.parse_number(value)
-    except (TypeError, ValueError):
-        days = units.parse_duration(value) / 86400
+    except ValueError:
+        try:
+            days = units.parse_duration(value) / 86400
+        except ValueError:
+            raise ValueError(f"{value!r} is not a number of days; {hint}") from None
+    if 0 < days < 1:
+        unit = ' ("m" is minutes)' if str(value).strip().lower().endswith("m") else ""
+        raise ValueError(f"{value!r} is less than a day{unit}; {hint}")
     if not 0 <= days <= 3660:
-        raise ValueError(f'{value!r} is not between 0 and 3,660 days; give it as "62d"')
+        raise ValueError(f"{value!r} is not between 0 and 3,660 days; {hint}")
     return math.ceil(days)
 
 

@@ -174,6 +174,16 @@ def test_kept_slots_that_cannot_work_are_refused(queue, problem):
         Policy(plans={"gold": {}}, tenants={"small": {"max_running": 2}}, queues={"q": queue})
 
 
-@pytest.mark.parametrize(("given", "days"), [(62, 62), ("90 days", 90), ("36h", 2), (0, 0)])
+@pytest.mark.parametrize(
+    ("given", "days"), [(62, 62), ("90 days", 90), ("36h", 2), ("24h", 1), (0, 0)]
+)
 def test_keep_usage_is_in_days(given, days):
     assert Policy(keep_usage=given).keep_usage == days
+
+
+@pytest.mark.parametrize("given", ["3m", "23h", 0.5, "3 months", "1y", "never", True, -1, 4000])
+def test_a_wrong_keep_usage_is_told_to_give_days(given):
+    with pytest.raises(PolicyError, match=r'"90d" \(a bare number is days\)') as caught:
+        Policy(keep_usage=given)
+    assert "seconds" not in str(caught.value)
+    assert ('"m" is minutes' in str(caught.value)) == (given == "3m")
