@@ -57,6 +57,20 @@ def key_reader(signature: inspect.Signature, value: object) -> Reader:
     return lambda *args, **kwargs: tuple(read(*args, **kwargs) for read in readers)
 
 
+def fixed_amount(
+    signature: inspect.Signature, value: object, parse: Callable[[object], float]
+) -> float:
+    """For a keyword that takes a number or a callable, but not an argument's name as others do."""
+    try:
+        return parse(value)
+    except TypeError as error:
+        hint = "to read it from the arguments, give a callable"
+        if isinstance(value, str) and value in signature.parameters:
+            bare = [one.replace(annotation=one.empty) for one in signature.parameters.values()]
+            hint += f": lambda {str(inspect.Signature(bare))[1:-1]}: {value}"
+        raise TypeError(f"{error}; {hint}") from None
+
+
 def digest_reader(signature: inspect.Signature) -> Reader:
     """Gives equal text for calls with equal arguments, however they were passed.
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeVar
 from fairqueue._broker.names import escape, escape_once
 from fairqueue._broker.rules import ms
 from fairqueue._broker.tasks import Flow
-from fairqueue._celery.arguments import Reader, digest_reader, key_reader
+from fairqueue._celery.arguments import Reader, digest_reader, fixed_amount, key_reader
 from fairqueue._errors import PolicyError
 from fairqueue._policy import units
 from fairqueue._policy.model import Policy
@@ -57,7 +57,7 @@ def _parse_use(signature: inspect.Signature, use: Use) -> Need:
     key = None if use.key_from is None else key_reader(signature, use.key_from)
     if use.tokens is None or callable(use.tokens):
         return Need(use.name, key, use.tokens)
-    amount = units.parse_tokens(use.tokens)
+    amount = fixed_amount(signature, use.tokens, units.parse_tokens)
     return Need(use.name, key, lambda *_, **__: amount)
 
 

@@ -12,7 +12,15 @@ from typing import Any, Literal, NoReturn, get_args
 
 from fairqueue._broker.names import resource_set
 from fairqueue._broker.tasks import Billing, Flow
-from fairqueue._celery.arguments import Args, Kwargs, Reader, ToModels, argument_reader, read_with
+from fairqueue._celery.arguments import (
+    Args,
+    Kwargs,
+    Reader,
+    ToModels,
+    argument_reader,
+    fixed_amount,
+    read_with,
+)
 from fairqueue._celery.flow import FlowOptions, check_use, flow_parsers, uses_in
 from fairqueue._errors import PolicyError
 from fairqueue._hooks.app import model_converter
@@ -158,11 +166,14 @@ def parse_options(
             )
         return units.parse_tenant(value)
 
+    def cost(value: object) -> object:
+        return value if callable(value) else fixed_amount(signature, value, units.parse_cost)
+
     of_flow = flow_parsers(signature, given, policy)
     parsers: dict[str, Callable[[object], Any]] = {
         "tenant_from": tenant_from,
         "tenant": tenant,
-        "cost": lambda value: value if callable(value) else units.parse_cost(value),
+        "cost": cost,
         "deadline": parse_deadline,
         "importance": units.parse_importance,
         "retry_budget": _parse_budget,

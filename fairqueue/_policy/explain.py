@@ -8,6 +8,8 @@ from typing import Any, get_args
 
 from pydantic import BaseModel, ValidationError
 
+_RESERVATIONS = {"reserved_for_plans": "{ pro = 2 }", "reserved_for_tenants": "{ acme = 2 }"}
+
 
 def did_you_mean(name: str, known: Iterable[str], noun: str) -> str:
     names = list(known)
@@ -41,7 +43,16 @@ def _unknown_key(root: type[BaseModel], location: Sequence[str], given: object) 
     if homes:
         places = (f"under [{path}]" if path else "at the top, before any table" for path in homes)
         return f"this key belongs {' or '.join(places)}"
-    hint = did_you_mean(key, tables[".".join(table)].model_fields, "keys here")
+    known = tables[".".join(table)].model_fields
+    if key.lower() in ("member", "members"):
+        return (
+            "members have no settings of their own; a tenant's or a plan's member_max_queued and "
+            "member_max_running bound each of them"
+        )
+    if key.lower().startswith("reserv") and not _RESERVATIONS.keys() & known:
+        ways = " or ".join(f"{name} = {example}" for name, example in _RESERVATIONS.items())
+        return f"slots are reserved under [queues.NAME] in the policy, with {ways}"
+    hint = did_you_mean(key, known, "keys here")
     if isinstance(given, dict) and table[1:] == ["NAME"] and not hint.startswith("did"):
         hint = f'a name with a dot needs quotes: [{table[0]}."{location[1]}.{key}"]'
     return f"unknown key; {hint}"
@@ -66,6 +77,9 @@ def explain(error: ValidationError, root: type[BaseModel]) -> str:
             problem = f"{given!r} is not a switch; write true or false"
         elif kind == "string_type":
             problem = f"{given!r} is not a name; write it in quotes"
+        elif kind == "dict_type" and location[-1] in _RESERVATIONS:
+            example = f"{location[-1]} = {_RESERVATIONS[location[-1]]}"
+            problem = f"{given!r} is not a table of names and their slots; write {example}"
         elif kind == "dict_type" or (kind == "model_type" and len(location) == 2):
             problem = f"{given!r} is not a table; write [{location[0]}.NAME] and its keys below"
         elif kind == "model_type":

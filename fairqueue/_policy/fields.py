@@ -46,7 +46,7 @@ def _between(
 
 
 def _whole(value: object) -> int:
-    number = units.parse_number(value)
+    number = units.parse_number(value, "a whole number; write one such as 4 or 10_000")
     if number != int(number):
         raise ValueError(f"{value!r} is not a whole number")
     return int(number)
@@ -85,7 +85,19 @@ def _days(value: object) -> int:
 
 
 def _seconds_or_never(value: object) -> float | Never:
-    return NEVER if _word(value) == NEVER else _seconds(value)
+    try:
+        return NEVER if _word(value) == NEVER else _seconds(value)
+    except ValueError as error:
+        raise ValueError(f'{error}. For work that is never late, write "never"') from None
+
+
+def _queue_alert_age(value: object) -> float:
+    if value is False or _word(value) in (NEVER, UNLIMITED):
+        raise ValueError(
+            f'{value!r} is not a duration, such as "1h", which a queue needs. Only [defaults], '
+            'plans and tenants take alert_age = "never"'
+        )
+    return _seconds(value)
 
 
 _seconds = _between(units.parse_duration, 0.001, unit="s")
@@ -107,6 +119,7 @@ Seconds = Annotated[float, PlainValidator(_seconds), _NUMBER_OR_TEXT]
 SecondsOrNever = Annotated[
     float | Never, PlainValidator(_seconds_or_never), _AS_IS, _NUMBER_OR_TEXT
 ]
+QueueAlertAge = Annotated[float, PlainValidator(_queue_alert_age), _NUMBER_OR_TEXT]
 Days = Annotated[int, PlainValidator(_days), _NUMBER_OR_TEXT]
 LeaseSeconds = Annotated[
     float, PlainValidator(_between(units.parse_duration, 0.5, 86400, "s")), _NUMBER_OR_TEXT

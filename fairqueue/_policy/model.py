@@ -87,7 +87,7 @@ class QueuePolicy(_Section):
     """The most bytes that waiting tasks may take, such as "512MB"."""
     max_wait: fields.Seconds | None = None
     """Expire a task that has waited this long since it was due."""
-    alert_age: fields.Seconds | None = None
+    alert_age: fields.QueueAlertAge | None = None
     """The age past which waiting work is late."""
     target_wait: fields.Seconds | None = None
     """Shed new work from a tenant whose tasks keep waiting longer than this."""

@@ -57,12 +57,14 @@ class Quota:
         return f"{self.count:.14g}/{self.period}"
 
 
-def parse_number(value: object) -> float:
+def parse_number(
+    value: object, wanted: str = "a number; write one such as 4, 0.5 or 10_000"
+) -> float:
     """A finite number, which may be in quotes and have thousands separators."""
     if isinstance(value, str) and re.fullmatch(f"[+-]?{_NUMBER}", _tidy(value)):
         value = _digits(_tidy(value))
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
-        raise ValueError(f"{value!r} is not a number; write one such as 4, 0.5 or 10_000")
+        raise ValueError(f"{value!r} is not {wanted}")
     if abs(value) > MAX_AMOUNT:
         raise ValueError(f"{value!r} is too large; the most is {MAX_AMOUNT:g}")
     return value

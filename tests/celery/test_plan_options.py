@@ -5,7 +5,7 @@ from datetime import date, datetime
 import pytest
 from celery import Celery, chain, chord, group
 
-from fairqueue import FairQueue, Policy, PolicyError, QuotaExceeded
+from fairqueue import FairQueue, Policy, PolicyError, QuotaExceeded, Use
 from fairqueue.testing import FakeBroker
 
 pytestmark = pytest.mark.short
@@ -187,3 +187,12 @@ def test_a_wrong_keep_usage_is_told_to_give_days(given):
         Policy(keep_usage=given)
     assert "seconds" not in str(caught.value)
     assert ('"m" is minutes' in str(caught.value)) == (given == "3m")
+
+
+@pytest.mark.parametrize("options", [{"cost": "pages"}, {"resource": Use("llm", tokens="pages")}])
+def test_an_arguments_name_as_an_amount_is_shown_the_callable(app, options):
+    def convert(account: str, *, pages: int = 1) -> None: ...
+
+    fq = FairQueue(app, {"resources": {"llm": {"tokens": "100/min"}}})
+    with pytest.raises(PolicyError, match=r"a callable: lambda account, \*, pages=1: pages$"):
+        fq.task(**options)(convert)
