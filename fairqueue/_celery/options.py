@@ -93,6 +93,8 @@ class _Withheld:
 @dataclass(frozen=True)
 class TaskOptions:
     tenant_from: Callable[..., object] | None = None
+    # The name that `tenant_from` was given as, if it was one.
+    tenant_argument: str | None = None
     tenant: str | None = None
     cost: float | Callable[..., object] = 1
     deadline: float | datetime | None = None
@@ -195,6 +197,8 @@ def parse_options(
             f"task {task_name}: deadline: {deadline:g}s is within its debounce, so it would "
             "always expire"
         )
+    if isinstance(given.get("tenant_from"), str):
+        parsed["tenant_argument"] = given["tenant_from"]
     flow = {keyword: parsed.pop(keyword) for keyword in of_flow if keyword in parsed}
     return TaskOptions(**parsed, flow=FlowOptions(task_name, **flow) if flow else _NO_FLOW)
 
@@ -256,12 +260,18 @@ class TaskCatalogue:
         app = self._app
         return app.tasks.get(name) if app.finalized or app.autofinalize else None
 
-    def check_without_tenant(self, name: str) -> None:
+    def check_without_tenant(self, name: str, options: TaskOptions) -> None:
         """For new work that names no tenant. Celery's own tasks never have one to give."""
         if self._policy().require_tenant and not name.startswith("celery."):
+            if argument := options.tenant_argument:
+                advice = f"Its argument {argument!r} gave no tenant: give that an id"
+            elif options.tenant_from:
+                advice = "Its tenant_from callable gave no tenant: have that return an id"
+            else:
+                advice = "Give the task tenant_from or tenant"
             raise TypeError(
-                f"task {name} has no tenant, and the policy has require_tenant. Give the task "
-                "tenant_from or tenant, or pass apply_async(tenant=...)"
+                f"task {name} has no tenant, and the policy has require_tenant. {advice}, or pass "
+                "apply_async(tenant=...)"
             )
 
     def resource_problems(self, defined: Collection[str], policy: Policy) -> list[str]:

@@ -196,3 +196,18 @@ def test_an_arguments_name_as_an_amount_is_shown_the_callable(app, options):
     fq = FairQueue(app, {"resources": {"llm": {"tokens": "100/min"}}})
     with pytest.raises(PolicyError, match=r"a callable: lambda account, \*, pages=1: pages$"):
         fq.task(**options)(convert)
+
+
+@pytest.mark.parametrize("account", [None, ""])
+@pytest.mark.parametrize(
+    ("tenant_from", "advice"),
+    [
+        ("a", "Its argument 'a' gave no tenant"),
+        (lambda a: a, "Its tenant_from callable gave no tenant"),
+        (None, "Give the task tenant_from or tenant"),
+    ],
+)
+def test_require_tenant_says_what_gave_none(fq, broker, account, tenant_from, advice):
+    task = fq.task(name="job", shared=False, tenant_from=tenant_from)(lambda a: None)
+    with pytest.raises(TypeError, match=advice):
+        task.delay(account)

@@ -29,7 +29,7 @@ def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTas
     task.is_pinned = _is_pinned(kind, inherited) or lineage.origin.get().tenant is not None
     tenant = _tenant(call, options, kind, inherited)
     if not tenant and kind == "new":
-        catalogue.check_without_tenant(call.name)
+        catalogue.check_without_tenant(call.name, options)
     task.tenant = tenant or units.DEFAULT_TENANT
     if call.member is not None or options.member_from or inherited or _has_canvas_member():
         _find_member(task, call, options, kind, inherited)
