@@ -95,7 +95,7 @@ class FairQueue:
         tenant_from: str | Callable[..., units.TenantId | None] | None = ...,
         tenant: units.TenantId | None = ...,
         member_from: str | Callable[..., units.TenantId | None] | None = ...,
-        cost: float | Callable[..., float] = ...,
+        cost: units.Amount | Callable[..., units.Amount] = ...,
         refund_on: Refundable | Iterable[Refundable] = ...,
         charge_retries: bool = ...,
         deadline: Deadline | None = ...,
@@ -210,7 +210,7 @@ class FairQueue:
         self._publisher.refusals.flush()
         return usage.read(self._broker, _tenant_id(tenant), since, until)
 
-    def refund(self, tenant: units.TenantId, cost: float) -> None:
+    def refund(self, tenant: units.TenantId, cost: units.Amount) -> None:
         """Gives the tenant that much quota back, and takes it off today's cost."""
         name, amount = _tenant_id(tenant), units.parse_cost(cost)
         if not self._is_eager():

@@ -68,7 +68,7 @@ class Current:
         return utc_time(at_ms / 1000) if at_ms else None
 
     def settle(
-        self, cost: float | None = None, tokens: float | Mapping[str, float] | None = None
+        self, cost: units.Amount | None = None, tokens: float | Mapping[str, float] | None = None
     ) -> None:
         """Replaces the task's estimates with the true amounts. Each counts once for a try."""
         task, request = self._running()

@@ -99,8 +99,9 @@ class Limiter:
         # By key: the cost that was refused, when, and Redis's answer.
         self._refused: dict[str, tuple[float, float, Reading]] = {}
 
-    def allow(self, key: units.TenantId = "", cost: float = 1) -> Decision:
+    def allow(self, key: units.TenantId = "", cost: units.Amount = 1) -> Decision:
         """Spends the cost if it can pass now."""
+        cost = units.parse_cost(cost)
         text, now_s = self._check(key, cost), self._broker.now()
         if self._client is not self._broker.client:  # Another Redis has refused nothing.
             self._client, self._refused = self._broker.client, {}
@@ -116,9 +117,14 @@ class Limiter:
         return Decision(reading.spent, reading.remaining, retry_after)
 
     def reserve(
-        self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None
+        self,
+        key: units.TenantId = "",
+        cost: units.Amount = 1,
+        *,
+        timeout: units.Duration | None = None,
     ) -> Reservation:
         """Spends the cost now, for use after a delay. Raises `RateLimited` past `timeout`."""
+        cost = units.parse_cost(cost)
         text = self._check(key, cost)
         reading = self._spend(
             text, cost, None if timeout is None else units.parse_duration(timeout)
@@ -135,7 +141,11 @@ class Limiter:
         return Reservation(reading.wait_s, lambda: self._spend(text, -cost, None))
 
     def wait(
-        self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None
+        self,
+        key: units.TenantId = "",
+        cost: units.Amount = 1,
+        *,
+        timeout: units.Duration | None = None,
     ) -> None:
         """Sleeps until the cost may pass. Raises `RateLimited` at once if that passes `timeout`."""
         reservation = self.reserve(key, cost, timeout=timeout)
@@ -145,11 +155,15 @@ class Limiter:
             reservation.cancel()
             raise
 
-    async def aallow(self, key: units.TenantId = "", cost: float = 1) -> Decision:
+    async def aallow(self, key: units.TenantId = "", cost: units.Amount = 1) -> Decision:
         return await asyncio.to_thread(self.allow, key, cost)
 
     async def areserve(
-        self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None
+        self,
+        key: units.TenantId = "",
+        cost: units.Amount = 1,
+        *,
+        timeout: units.Duration | None = None,
     ) -> Reservation:
         # Whichever comes last, the reservation or the caller's cancellation, gives the cost back.
         made: Future[Reservation] = Future()
@@ -171,7 +185,11 @@ class Limiter:
             raise
 
     async def await_turn(
-        self, key: units.TenantId = "", cost: float = 1, *, timeout: units.Duration | None = None
+        self,
+        key: units.TenantId = "",
+        cost: units.Amount = 1,
+        *,
+        timeout: units.Duration | None = None,
     ) -> None:
         """The async form of `wait`."""
         reservation = await self.areserve(key, cost, timeout=timeout)
@@ -182,7 +200,7 @@ class Limiter:
             raise
 
     def _check(self, key: units.TenantId, cost: float) -> str:
-        if units.parse_cost(cost) > self._meter.burst:
+        if cost > self._meter.burst:
             raise CostTooHigh(
                 f"a cost of {cost:g} can never pass: the burst of limiter {self._meter.name!r} "
                 f"is {self._meter.burst:g}",

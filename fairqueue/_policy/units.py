@@ -8,12 +8,14 @@ import math
 import re
 from dataclasses import dataclass
 from datetime import timedelta
+from decimal import Decimal
 from typing import Literal
 from uuid import UUID
 
 from fairqueue._durations import _NUMBER, _SECONDS, _digits, _seconds_in, _tidy
 
 Duration = float | timedelta | str
+Amount = float | Decimal
 TenantId = str | int | UUID
 Key = TenantId | tuple[TenantId | None, ...]
 Period = Literal["hour", "day", "month"]
@@ -57,12 +59,19 @@ class Quota:
         return f"{self.count:.14g}/{self.period}"
 
 
+def _without_decimal(value: object) -> object:
+    if not isinstance(value, Decimal):
+        return value
+    return math.nan if value.is_nan() else float(value)
+
+
 def parse_number(
     value: object, wanted: str = "a number; write one such as 4, 0.5 or 10_000"
 ) -> float:
     """A finite number, which may be in quotes and have thousands separators."""
     if isinstance(value, str) and re.fullmatch(f"[+-]?{_NUMBER}", _tidy(value)):
         value = _digits(_tidy(value))
+    value = _without_decimal(value)
     if isinstance(value, bool) or not isinstance(value, int | float) or not abs(value) < math.inf:
         raise ValueError(f"{value!r} is not {wanted}")
     if abs(value) > MAX_AMOUNT:
@@ -128,6 +137,7 @@ def parse_size(value: object) -> float:
 
 
 def _parse_amount(value: object, noun: str) -> float:
+    value = _without_decimal(value)
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise TypeError(f"{noun} is a number, not {type(value).__name__}: {value!r}")
     if not 0 <= value <= MAX_AMOUNT:

@@ -1,6 +1,7 @@
 """Members, refunds and `require_tenant` as a user writes them, on the fake broker."""
 
 from datetime import date, datetime
+from decimal import Decimal
 
 import pytest
 from celery import Celery, chain, chord, group
@@ -144,6 +145,9 @@ def test_a_refund_lets_a_refused_caller_in_at_once(fq, broker, tasks):
     ("call", "problem"),
     [
         (lambda fq: fq.refund("acme", -1), "a cost"),
+        (lambda fq: fq.refund("acme", Decimal("-0.5")), "a cost is a number from 0"),
+        (lambda fq: fq.refund("acme", Decimal("sNaN")), "a cost is a number from 0"),
+        (lambda fq: fq.refund("acme", Decimal("1e999")), "a cost is a number from 0"),
         (lambda fq: fq.refund("", 1), "names no tenant"),
         (lambda fq: fq.usage("acme", "2030-01-01"), "since is a date"),
         (lambda fq: fq.usage("acme", datetime(2030, 1, 1)), "needs a time zone"),
@@ -211,3 +215,20 @@ def test_require_tenant_says_what_gave_none(fq, broker, account, tenant_from, ad
     task = fq.task(name="job", shared=False, tenant_from=tenant_from)(lambda a: None)
     with pytest.raises(TypeError, match=advice):
         task.delay(account)
+
+
+def test_a_cost_may_be_a_decimal_wherever_it_is_given(fq, broker):
+    def define(name, cost, body=lambda *_: None):
+        return fq.task(name=name, shared=False, tenant="acme", cost=cost)(body)
+
+    fq.set_tenant("acme", weight=Decimal("1.5"))
+    (fixed := define("fixed", Decimal("1.5"))).delay()
+    define("read", lambda price: price).delay(Decimal("2.25"))
+    chain(fixed.si().set(cost=Decimal(4)), fixed.si().set(cost=Decimal(8))).delay()
+    define("settled", 1, lambda: fq.current.settle(cost=Decimal(16))).delay()
+    broker.drain()
+    fq.refund("acme", Decimal("0.5"))
+    assert fq.usage("acme").cost == fq.usage("acme").quota.used == 31.25
+    limiter = fq.limiter("calls", rate="3/day")
+    limiter.reserve(cost=Decimal("2.5")).cancel()
+    assert [bool(limiter.allow(cost=Decimal("2.5"))) for _ in range(2)] == [True, False]
