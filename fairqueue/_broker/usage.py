@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, timedelta, timezone
@@ -17,6 +18,7 @@ from fairqueue._errors import rate_limit_fields, utc_time
 from fairqueue._policy.model import Policy
 from fairqueue._policy.units import Quota, Rate
 
+logger = logging.getLogger("fairqueue")
 _EPOCH, _DAY = date(1970, 1, 1), timedelta(1)
 _TENANTS_A_PAGE, _TENANTS_A_CALL = 500, 25
 
@@ -96,6 +98,24 @@ def first_kept_day(policy: Policy, today: date) -> date:
     return today - policy.keep_usage * _DAY if policy.keep_usage else today + _DAY
 
 
+def _kept_period(
+    policy: Policy, today: date, since: date | None, until: date | None
+) -> tuple[date, date]:
+    """People bill from a period that they name, so its lost days must not pass for idle ones."""
+    (first, last), kept_from = period_of(today, since, until), first_kept_day(policy, today)
+    is_named = since is not None or until is not None
+    if not policy.keep_usage:
+        if is_named:
+            logger.warning("The usage since %s reads as 0: the policy has keep_usage = 0", first)
+        return first, last
+    if is_named and first < kept_from:
+        raise ValueError(
+            f"the usage of {first} is no longer kept: with keep_usage = {policy.keep_usage}, "
+            f"the first kept day is {kept_from}"
+        )
+    return max(first, kept_from), last
+
+
 def kept_days_of(policy: Policy, today: date, day: date) -> tuple[date, date]:
     """The first and the last, of that day's month so far. With none, the first is the later."""
     first = max(day.replace(day=1), first_kept_day(policy, today))
@@ -165,7 +185,7 @@ def _usage(
 def read(broker: Broker, tenant: str, since: date | None, until: date | None) -> Usage:
     meters = json.loads(broker.run("allowance", name := escape_once(tenant)))
     today = utc_time(meters["now"] / 1000).date()
-    period = period_of(today, since, until)
+    period = _kept_period(broker.policy(), today, since, until)
     first, last = max(period[0], first_kept_day(broker.policy(), today)), min(period[1], today)
     months = list(_months(first, last))
     _, *stored = broker.read(*(("HGETALL", broker.keys.usage(month, name)) for month in months))
@@ -184,7 +204,7 @@ def of_unused(policy: Policy, tenant: str, since: date | None, until: date | Non
     if isinstance(quota := settings.quota, Quota):
         starts, ends = _period_around(now, quota)
         meters["quota"] = _full(quota.count, ends - starts, ends - now.timestamp())
-    return _usage(tenant, period_of(now.date(), since, until), {}, meters)
+    return _usage(tenant, _kept_period(policy, now.date(), since, until), {}, meters)
 
 
 def _full(limit: float, window_s: float, full_in_s: float) -> dict[str, float]:

@@ -179,7 +179,11 @@ def usage(tenant: str | None, month: date | None, as_csv: bool, as_json: bool) -
         write = _tenants_as_csv if as_csv else _tenants_as_json if as_json else _tenants_as_table
         lines = write(stored.of_month(broker, first), first, last)
     else:
-        found = stored.read(broker, tenant, first, last)
+        # With no day kept there is only the allowance to read, and the user has been warned.
+        period = (first, last) if policy.keep_usage else (None, None)
+        found = stored.read(broker, tenant, *period).model_copy(
+            update={"since": first, "until": last}
+        )
         if as_csv:
             lines = _days_as_csv(found)
         elif as_json:

@@ -225,7 +225,8 @@ def test_usage_is_kept_for_keep_usage_and_then_leaves_nothing(world):
     world.sweep("r")
     assert (read(world, "t0").tasks, len(dict(months()))) == (1, 120)
     world.t += DAY
-    assert (read(world, "t0").tasks, dict(months())) == (0, {})
+    this_month = read(world, "t0", since=None)
+    assert (this_month.since, this_month.tasks, dict(months())) == (date(2027, 1, 2), 0, {})
     world.t = FEBRUARY + 20 * DAY
     world.sweep("r")
     assert world.redis.keys("*usage*") == []
@@ -236,3 +237,28 @@ def test_keep_usage_of_0_writes_nothing_and_still_refunds_quota(world):
     world.fill(2, cost=10, billing=ALL)
     world.finish(*world.start(), outcome="failed")
     assert (read(world).quota.used, world.redis.keys("*usage*")) == (10, [])
+
+
+@pytest.mark.parametrize(
+    "period",
+    [
+        {"since": date(2027, 1, 1)},
+        {"since": date(2026, 12, 1), "until": date(2026, 12, 31)},
+        {"since": None, "until": date(2027, 1, 20)},
+    ],
+)
+def test_a_named_period_with_a_lost_day_is_an_error(world, period):
+    world.configure(keep_usage=20, defaults={"quota": "100/month"})
+    world.fill(1, cost=10)
+    world.t = 21 * DAY
+    with pytest.raises(ValueError, match="the first kept day is 2027-01-02"):
+        read(world, **period)
+    assert (
+        read(world, since=None).quota.used == read(world, since=date(2027, 1, 2)).quota.used == 10
+    )
+
+
+def test_a_named_period_is_warned_of_if_no_usage_is_kept(world, caplog):
+    world.configure(keep_usage=0, defaults={"quota": "100/month"})
+    assert read(world, since=None).quota.limit == 100 and not caplog.text
+    assert read(world).quota.limit == 100 and "keep_usage = 0" in caplog.text
