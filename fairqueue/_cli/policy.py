@@ -17,7 +17,7 @@ from fairqueue._cli.common import fair_queue_despite_policy, json_option, print_
 from fairqueue._errors import PolicyError
 from fairqueue._policy.model import Policy
 from fairqueue._policy.source import read_policy
-from fairqueue.monitoring._words import counted, printable, without_passwords
+from fairqueue.monitoring._words import counted, listed, printable, without_passwords
 
 
 def _check_against_app(fq: FairQueue, policy: Policy) -> None:
@@ -50,6 +50,29 @@ def _checked_policy(file: Path | None) -> tuple[object, Policy]:
     return file or fq._source.path or "The app's policy", policy
 
 
+def _expiring_before_late(policy: Policy) -> list[str]:
+    """Not an error, since those tenants may never use that queue."""
+    layers = {
+        "[defaults]": policy.defaults,
+        **{f"plan {name!r}": plan for name, plan in policy.plans.items()},
+        **{f"tenant {name!r}": tenant for name, tenant in policy.tenants.items()},
+    }
+    ages = {
+        who: it.alert_age for who, it in layers.items() if isinstance(it.alert_age, int | float)
+    }
+    messages = []
+    for name, queue in policy.queues.items():
+        max_wait = queue.max_wait if queue.enabled else None
+        if max_wait and (
+            over := [f"{who} ({age:g}s)" for who, age in ages.items() if age >= max_wait]
+        ):
+            messages.append(
+                f"In queue {name!r}, work expires at max_wait ({max_wait:g}s) before it can be "
+                f"late by the alert_age of {listed(over)}."
+            )
+    return messages
+
+
 @click.command()
 @click.argument("file", type=click.Path(path_type=Path), required=False)
 @json_option
@@ -66,9 +89,13 @@ def validate(file: Path | None, as_json: bool) -> None:
             raise
         print_json({"valid": False, "errors": str(error).splitlines()})
         sys.exit(1)
+    warnings = _expiring_before_late(policy)
     if as_json:
-        print_json({"valid": True, "errors": [], "fingerprint": policy._fingerprint})
+        verdict = {"valid": True, "errors": [], "fingerprint": policy._fingerprint}
+        print_json(verdict | ({"warnings": warnings} if warnings else {}))
         return
+    for message in warnings:
+        warn(message)
     nouns = ("plan", "tenant", "queue", "resource")
     parts = ", ".join(counted(len(getattr(policy, f"{noun}s")), noun) for noun in nouns)
     click.echo(printable(f"{name} is valid: {parts}. Its fingerprint is {policy._fingerprint}."))

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
-
 from fairqueue._broker.stats import QueueStats, Reservation, Stats
-from fairqueue.monitoring._words import counted
-
-_MOST_NAMED = 5
+from fairqueue.monitoring._words import counted, listed
 
 
 def _for_whom(one: Reservation, queue_name: str) -> str:
@@ -15,23 +11,17 @@ def _for_whom(one: Reservation, queue_name: str) -> str:
     return whom if one.queue == queue_name else f"{whom} in queue {one.queue!r}"
 
 
-def _listed(parts: Iterable[str]) -> str:
-    parts = list(parts)
-    more = f" and {len(parts) - _MOST_NAMED:,} more" if parts[_MOST_NAMED:] else ""
-    return ", ".join(parts[:_MOST_NAMED]) + more
-
-
 def idle_slots(name: str, queue: QueueStats) -> str:
     """For a queue that has `kept_idle_slots`."""
     idle, wanting = queue.kept_idle_slots, [one for one in queue.reservations if one.wanted]
-    whom = _listed(f"{one.wanted:,} for {_for_whom(one, name)}" for one in wanting)
+    whom = listed(f"{one.wanted:,} for {_for_whom(one, name)}" for one in wanting)
     joint = ", toward" if idle < sum(one.wanted for one in wanting) else ":"
     return f"{counted(idle, 'slot')} {'is' if idle == 1 else 'are'} kept free{joint} {whom}"
 
 
 def summary(name: str, queue: QueueStats) -> str | None:
     """What the queue itself keeps."""
-    own = _listed(
+    own = listed(
         f"{one.slots:,} for {_for_whom(one, name)}"
         + (f" ({one.running:,} running)" if one.running and one.kind != "headroom" else "")
         for one in queue.reservations

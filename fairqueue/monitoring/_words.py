@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 
 _PASSWORDS = re.compile(r"(://[^:/@\s]*:)[^\s;]*(?=@)|(password=)[^&;\s]*", re.IGNORECASE)
+_MOST_NAMED = 5
 _STEPS = ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s"))
 
 
@@ -36,3 +38,9 @@ def span(seconds: float) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def listed(parts: Iterable[str]) -> str:
+    parts = list(parts)
+    more = f" and {len(parts) - _MOST_NAMED:,} more" if parts[_MOST_NAMED:] else ""
+    return ", ".join(parts[:_MOST_NAMED]) + more

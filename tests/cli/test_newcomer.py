@@ -110,6 +110,20 @@ def test_validate(run, tmp_path):
     assert "cannot read" in run("validate", ".")
 
 
+def test_validate_warns_of_work_that_expires_before_it_can_be_late(run, tmp_path):
+    (tmp_path / "p.toml").write_text(
+        'plans = { slow.alert_age = "2m", pro.alert_age = 59, free.alert_age = "never" }\n'
+        "tenants.acme.alert_age = 60\n"
+        'queues = { short.max_wait = "1m", long.max_wait = "1h", any = {} }\n'
+    )
+    warning = (
+        "In queue 'short', work expires at max_wait (60s) before it can be late by the alert_age "
+        "of plan 'slow' (120s), tenant 'acme' (60s)."
+    )
+    assert f"Warning: {warning}" in run("validate", "p.toml", code=0)
+    assert json.loads(run("validate", "p.toml", "--json", code=0))["warnings"] == [warning]
+
+
 def test_schema(run):
     schema = jsonschema.Draft202012Validator(json.loads(run("schema", code=0)))
     assert schema.is_valid({"lease": "30s", "plans": {"pro": {"weight": 4, "rate": "10/s"}}})
