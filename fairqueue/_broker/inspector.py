@@ -186,7 +186,9 @@ class _QueueReading:
             held_by="pause" if is_paused else "rate" if is_held else None,
             held_for=0 if is_paused else max(0, state["held_until"] - self._now_ms) / 1000,
             at_max_running=bool(state["is_capped"]),
-            kept_back=queued > held and self._kept.keeps_back(self._name, state["claims"] or ()),
+            kept_back=queued > held
+            and not state["is_capped"]
+            and self._kept.keeps_back(self._name, state["claims"] or ()),
             resources=sorted({copy.resource for copy in waits.needed_copies(state)}),
             waits=waits.of_tenant(state, state["scheduled"] - moved, self._now_ms),
             member_count=state["member_count"],

@@ -61,7 +61,7 @@ class TenantStats(_Figures):
     held_by: Literal["pause", "rate"] | None
     held_for: float
     at_max_running: bool
-    # It has work that is not held, and the only free slots are kept for others.
+    # It has work that is not held, is below its max_running, and the only free slots are others'.
     kept_back: bool
     resources: list[str]
     waits: list[Wait]

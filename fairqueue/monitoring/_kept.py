@@ -14,9 +14,15 @@ def _for_whom(one: Reservation, queue_name: str) -> str:
 def idle_slots(name: str, queue: QueueStats) -> str:
     """For a queue that has `kept_idle_slots`."""
     idle, wanting = queue.kept_idle_slots, [one for one in queue.reservations if one.wanted]
+    reserved = [one for one in wanting if one.kind != "headroom"]
+    note = ""
+    if reserved and reserved != wanting and idle < sum(one.wanted for one in wanting):
+        note = ". Reservations go before headroom"
+        if idle <= sum(one.wanted for one in reserved):
+            wanting, note = reserved, f"{note}, so none is left for newcomers"
     whom = listed(f"{one.wanted:,} for {_for_whom(one, name)}" for one in wanting)
     joint = ", toward" if idle < sum(one.wanted for one in wanting) else ":"
-    return f"{counted(idle, 'slot')} {'is' if idle == 1 else 'are'} kept free{joint} {whom}"
+    return f"{counted(idle, 'slot')} {'is' if idle == 1 else 'are'} kept free{joint} {whom}{note}"
 
 
 def summary(name: str, queue: QueueStats) -> str | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from fairqueue._broker.stats import LateCause, QueueStats, Stats
+from fairqueue._broker.stats import LateCause, QueueStats, Stats, TenantStats
 from fairqueue.monitoring import _kept
 from fairqueue.monitoring._words import counted, span
 
@@ -49,8 +49,25 @@ def _cause(name: str, queue: QueueStats) -> str:
     return "Only that tenant is late." if queue.late else ""
 
 
-def _kept_back(name: str, queue: QueueStats) -> str:
-    return f" {_kept.idle_slots(name, queue)}." if queue.late and queue.kept_idle_slots else ""
+def _wants_a_kept_slot(tenant: TenantStats) -> bool:
+    """Tasks that wait for a key or a resource could not use one."""
+    waiting = (wait.tasks for wait in tenant.waits if wait.cause not in ("debounce", "pushback"))
+    return tenant.kept_back and tenant.queued > sum(waiting)
+
+
+def _obstacles(name: str, queue: QueueStats) -> str:
+    """What keeps late work from slots that may be free."""
+    if not (queue.late and queue.workers):
+        return ""
+    text, worst = "", queue.tenants.get(queue.worst_tenant or "")
+    if worst and worst.at_max_running:
+        text = f" {queue.worst_tenant!r} is at its own max_running, with {worst.running:,} running."
+    late = [tenant for tenant in queue.tenants.values() if tenant.late]
+    # Late tenants that are not listed may be waiting for them.
+    is_to_blame = len(late) < queue.late_tenants or any(map(_wants_a_kept_slot, late))
+    if queue.kept_idle_slots and is_to_blame:
+        text += f" {_kept.idle_slots(name, queue)}."
+    return text
 
 
 def _bound(queue: QueueStats) -> str:
@@ -83,7 +100,7 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
         text = (
             f"Queue {name!r} is {'late' if queue.late else 'not late'}: a task of tenant "
             f"{queue.worst_tenant!r} has waited {span(queue.worst_age)} "
-            f"({_bound(queue)}). {_cause(name, queue)}{_kept_back(name, queue)}"
+            f"({_bound(queue)}). {_cause(name, queue)}{_obstacles(name, queue)}"
         )
     elif queue.oldest_tenant:
         text = (

@@ -72,6 +72,40 @@ def test_a_tenant_that_has_used_its_reservation_is_kept_back_too(desk):
     assert waits_for == "kept_slots" and message.endswith("kept free: 1 for tenant 'globex'.")
 
 
+def test_a_newcomer_is_told_that_reservations_go_before_headroom(desk):
+    arrange(desk, 4, headroom=1, reserved_for_plans={"pro": 1})
+    flood(desk, 4)
+    desk.send("first"), desk.start(2), desk.send("second")
+    assert not desk.start()
+    assert desk.why("second")[1].endswith(
+        "1 slot is kept free: 1 for plan 'pro'. Reservations go before headroom, so none is left "
+        "for newcomers."
+    )
+
+
+def test_check_blames_a_tenants_own_max_running_and_not_kept_slots(desk):
+    arrange(desk, 4, reserved_for_plans={"pro": 2}, alert_age="10s")
+    desk.fq.set_tenant("flood", max_running=2)
+    flood(desk, 4)
+    desk.now += 11
+    said = desk.run("check", code=1)
+    assert "'flood' is at its own max_running, with 2 running." in said and "kept" not in said
+    assert not desk.fleet.queue().tenants["flood"].kept_back
+    desk.send("other")
+    desk.now += 11
+    said = desk.run("check", code=2)
+    assert "at its own max_running" in said and "2 slots are kept free" in said
+
+
+def test_check_does_not_blame_kept_slots_for_work_behind_its_own_key(desk):
+    arrange(desk, 2, reserved_for_plans={"pro": 1}, alert_age="10s")
+    job = desk.flow_task(ordered_by="key")
+    job.delay("flood", "k"), job.delay("flood", "k")
+    desk.start(2)
+    desk.now += 11
+    assert desk.fleet.queue().kept_idle_slots and "kept" not in desk.run("check", code=1)
+
+
 def test_no_slot_is_kept_idle_while_others_are_free(desk):
     arrange(desk, 12, headroom=1)
     desk.send("flood", 3)
