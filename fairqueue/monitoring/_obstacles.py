@@ -109,13 +109,20 @@ def _at_resource(wait: Wait, copies: dict[Copy, CopyState]) -> str:
     return closed or f"a turn at {name_of(name)}."
 
 
+def of_member(wait: Wait, tenant: str, most: object) -> str:
+    """`most` is the tenant's `member_max_running`, which this process's policy may lack."""
+    who = f"member {wait.member!r} to end: it" if wait.member else "other members to end: each"
+    number = f" of {most:,}" if isinstance(most, int) else ""
+    return (
+        f"tasks of {who} is at the tenant's member_max_running{number}. To allow more: "
+        f"`fairqueue tenant set {_word(tenant, 'TENANT')} member_max_running=N`."
+    )
+
+
 def of_wait(wait: Wait, copies: dict[Copy, CopyState]) -> str:
+    """For any cause but a member's cap."""
     if wait.cause == "resource":
         return _at_resource(wait, copies)
-    if wait.cause == "member" and wait.member:
-        return f"tasks of member {wait.member!r} to end: it is at the tenant's member_max_running."
-    if wait.cause == "member":
-        return "tasks of other members to end: each is at the tenant's member_max_running."
     if wait.cause == "debounce":
         return "a debounce to end: each further call puts the start off, up to max_debounce."
     if wait.cause == "pushback":

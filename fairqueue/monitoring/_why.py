@@ -92,13 +92,17 @@ def _stop_of_all(
 
 
 def _queued_parts(
-    name: str, queue: QueueStats, tenant: TenantStats, copies: dict[Copy, CopyState]
+    watch: Watch, name: str, queue: QueueStats, tenant_id: str, settings: TenantPolicy
 ) -> list[_Part]:
     """What matters most comes first: work that ages, a resource, and then the most tasks."""
+    tenant = queue.tenants[tenant_id]
+    copies = watch.copies(tenant_id, tenant, name)
     parts = [
         _Part(
             wait.cause,
-            _obstacles.of_wait(wait, copies),
+            _obstacles.of_member(wait, tenant_id, settings.member_max_running)
+            if wait.cause == "member"
+            else _obstacles.of_wait(wait, copies),
             wait.tasks,
             wait.held,
             is_rest=not (wait.resource or wait.ahead or wait.member),
@@ -156,10 +160,11 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
     tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
     parts = []
     if tenant.queued:
-        if stop := _stop_of_all(name, queue, tenant, watch.settings(tenant_id)):
+        settings = watch.settings(tenant_id)
+        if stop := _stop_of_all(name, queue, tenant, settings):
             parts = [_Part(*stop, tenant.queued)]
         else:
-            parts = _queued_parts(name, queue, tenant, watch.copies(tenant_id, tenant, name))
+            parts = _queued_parts(watch, name, queue, tenant_id, settings)
     parts += [
         _Part(wait.cause, _obstacles.of_wait(wait, {}), wait.tasks)
         for wait in tenant.waits

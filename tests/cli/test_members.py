@@ -20,7 +20,8 @@ def test_work_of_a_member_at_its_cap_is_held(desk):
     assert desk.why() == (
         "member",
         "In queue 'celery', 'acme' has 3 tasks waiting for tasks of member 'ann' to end: it is at "
-        "the tenant's member_max_running.",
+        "the tenant's member_max_running of 1. To allow more: "
+        "`fairqueue tenant set acme member_max_running=N`.",
     )
     output = desk.run("status")
     assert "Waiting in celery for: member 3" in output and row(output, "acme")[-1] == "held"
