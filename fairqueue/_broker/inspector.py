@@ -371,7 +371,7 @@ def inspect(
         able = workers if name in served or not reading.has_own_work else []
         figures[name] = reading.figures([w for w in able if name in w.queues], named)
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
-            policies[reading.state["producer_policy"]].append(f"the last producer of {name}")
+            policies[reading.state["producer_policy"]].append(f"{stats.LAST_PRODUCER} {name}")
     return stats.Stats(
         queues=figures,
         resources={name: resource_figures.of_resource(broker, name) for name in policy.resources},

@@ -8,6 +8,8 @@ from pydantic import BaseModel, ConfigDict
 
 # The figures named `recent_` cover this minute and the four before it.
 RECENT_MINUTES = 5
+# In `Stats.policies`, this and a queue's name.
+LAST_PRODUCER = "the last producer of"
 # Why a queue is late. The alerts page someone for each of these but "one_tenant".
 LateCause = Literal["no_worker", "stalled", "many_tenants", "own_alert_age", "one_tenant"]
 # What tasks wait for, apart from slots. The last two are scheduled, and the others are queued.

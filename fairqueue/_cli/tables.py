@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from fairqueue._broker.stats import (
+    LAST_PRODUCER,
     RECENT_MINUTES,
     CopyStats,
     QueueStats,
@@ -23,6 +24,10 @@ from fairqueue.monitoring._lateness import findings, lacks_worker
 from fairqueue.monitoring._shares import Shares, weighted_shares
 from fairqueue.monitoring._words import counted, printable, span
 
+_PRODUCERS_LAPSE = (
+    " A last producer counts for a minute after it sent, so after an ordinary edit this passes "
+    "within a minute."
+)
 _STYLES = {"page": "bold red", "ticket": "yellow", "ok": "yellow"}
 _NAME_WIDTH = 48
 # For a row's name, the seconds in the period of its "rate" and of its "tokens".
@@ -229,7 +234,9 @@ def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
             f"{policy} ({', '.join(users[:3])}{f' and {len(users) - 3} more' if users[3:] else ''})"
             for policy, users in stats.policies.items()
         )
-        yield plain(f"! Processes disagree on the policy: {'; '.join(sides)}.", "yellow")
+        users = (user for side in stats.policies.values() for user in side)
+        note = _PRODUCERS_LAPSE if any(user.startswith(LAST_PRODUCER) for user in users) else ""
+        yield plain(f"! Processes disagree on the policy: {'; '.join(sides)}.{note}", "yellow")
 
 
 def totals(stats: Stats) -> Iterator[Text]:

@@ -33,8 +33,9 @@ def _describe(
     }
 
 
-def _value(value: object) -> str:
-    return f"{value:.14g}" if isinstance(value, float) else str(value)
+def _value(key: str, value: object) -> str:
+    unit = "s" if key == "alert_age" else ""
+    return f"{value:.14g}{unit}" if isinstance(value, float) else str(value)
 
 
 def _print_one(fq: FairQueue, tenant_id: str, as_json: bool = False) -> None:
@@ -44,7 +45,7 @@ def _print_one(fq: FairQueue, tenant_id: str, as_json: bool = False) -> None:
         print_json(found)
         return
     rows = (
-        (key, _value(value), "override" if key in found["override"] else "policy")
+        (key, _value(key, value), "override" if key in found["override"] else "policy")
         for key, value in found["settings"].items()
     )
     click.echo(f"Tenant {tenant_id!r}{' is paused' if found['paused'] else ''}")
@@ -62,7 +63,7 @@ def _print_all(fq: FairQueue, as_json: bool) -> None:
         rows = (
             (
                 one["tenant"],
-                " ".join(f"{key}={_value(value)}" for key, value in one["override"].items()),
+                " ".join(f"{key}={_value(key, value)}" for key, value in one["override"].items()),
                 "paused" if one["paused"] else "",
             )
             for one in found

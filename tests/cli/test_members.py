@@ -76,6 +76,9 @@ def test_tenant_sets_and_shows_the_keys(desk):
     assert row(output, "member_max_running")[1:] == ["2", "override"]
     assert row(output, "alert_age")[1:] == ["never", "override"]
     assert "alert_age" in desk.run("tenant", "set", "acme", "alert_age=soon", code=1)
+    assert row(desk.run("tenant", "set", "acme", "alert_age=3"), "alert_age")[1] == "3s"
+    assert "alert_age=3s" in desk.run("tenant", "show")
+    assert desk.json("tenant", "show", "acme")["settings"]["alert_age"] == 3
 
 
 @pytest.mark.parametrize("member", ["ann", None])

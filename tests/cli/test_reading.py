@@ -2,7 +2,7 @@ import re
 
 import pytest
 
-from fairqueue import Refused
+from fairqueue import Policy, Refused
 from fairqueue._broker import admin
 from tests.cli.desk import ODD_NAMES, is_inert
 
@@ -82,6 +82,19 @@ def test_status_shows_breakers_shedding_and_disagreement(desk):
     assert row(output, "acme")[-2:] == row(output, "celery")[-2:] == ["shed", "3"]
     assert "disagree on the policy" in output and "another (w@test)" in " ".join(output.split())
     assert "whose breaker is open" in desk.run("why", "acme")
+
+
+def test_status_says_that_a_last_producers_old_policy_passes(desk, monkeypatch):
+    desk.setup()
+    desk.send("acme")
+    monkeypatch.setattr(desk.fq._source, "_policy", Policy(lease=20))
+    said = " ".join(desk.run("status").split())
+    assert "(the last producer of celery)" in said and "passes within a minute" in said
+    desk.now += 60
+    assert "disagree" not in desk.run("status")
+    desk.worker(policy="another")
+    said = " ".join(desk.run("status").split())
+    assert "disagree" in said and "within a minute" not in said
 
 
 def test_status_and_top_fit_a_terminal_with_many_tenants(desk):

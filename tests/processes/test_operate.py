@@ -70,7 +70,18 @@ def test_a_worker_logs_once_when_a_queue_goes_late_and_once_when_it_recovers(fle
     wait_for(lambda: "has recovered" in worker.log)
     (late,) = (line for line in worker.log.splitlines() if "is late" in line)
     assert is_inert(late) and r"""'x"\n\x1b[31m{0}%s' has waited""" in late
-    assert worker.log.count("has recovered") == 1
+    assert worker.log.count("has recovered") == 1 and "(alert_age is 0.5s)" in late
+
+
+def test_a_workers_late_line_says_that_the_age_is_the_tenants_own(fleet):
+    tasks = fleet.setup({"lease": 4, "tenants": {"acme": {"alert_age": 0.5}}})
+    worker = fleet.worker(slots=1)
+    tasks.hold.delay("busy", "go")
+    fleet.starts(1)
+    tasks.work.delay("acme")
+    wait_for(lambda: "is late" in worker.log)
+    fleet.release("go")
+    assert "(its own alert_age is 0.5s)" in worker.log
 
 
 def test_the_exporter_counts_across_processes_and_outlives_redis(fleet, server):

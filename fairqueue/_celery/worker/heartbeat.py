@@ -168,8 +168,8 @@ class Heartbeat:
         if age_s >= alert_age and queue not in self._late:
             self._late.add(queue)
             logger.warning(
-                "Queue %r is late: a task of tenant %r has waited %.1fs (alert_age is %gs)",
-                *(queue, tenant, age_s, alert_age),
+                "Queue %r is late: a task of tenant %r has waited %.1fs (%salert_age is %gs)",
+                *(queue, tenant, age_s, "its own " if own_age else "", alert_age),
             )
         # The margin keeps an age that hovers at the limit from being logged again and again.
         elif age_s < alert_age * 0.8 and queue in self._late:
