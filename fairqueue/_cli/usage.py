@@ -7,7 +7,8 @@ import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from datetime import date
+from datetime import date, timedelta
+from typing import Literal
 
 import click
 
@@ -27,9 +28,11 @@ _NONE_IS_KEPT = "No usage is kept, since the policy has keep_usage = 0. Set it t
 _Tenants = Iterable[tuple[str, UsageTotals]]
 
 
-def _month(text: str) -> date:
+def _month(text: str) -> date | Literal["last"]:
+    if text.lower() == "last":
+        return "last"  # Redis's clock says which that is.
     if not re.fullmatch(r"[1-9][0-9]{3}-(0?[1-9]|1[0-2])", text):
-        raise ValueError(f"{text!r} is not a year and a month, such as 2026-12.")
+        raise ValueError(f"{text!r} is not a year and a month, such as 2026-12, or 'last'.")
     return date(int(text[:4]), int(text[5:]), 1)
 
 
@@ -160,10 +163,12 @@ def _print(lines: Iterable[str], *, is_data: bool) -> None:
 
 @click.command()
 @click.argument("tenant", type=valid_tenant, required=False)
-@click.option("--month", type=_month, metavar="YYYY-MM", help="In UTC.  [default: this month]")
+@click.option("--month", type=_month, metavar="YYYY-MM|last", help="In UTC.  [default: this month]")
 @click.option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @json_option
-def usage(tenant: str | None, month: date | None, as_csv: bool, as_json: bool) -> None:
+def usage(
+    tenant: str | None, month: date | Literal["last"] | None, as_csv: bool, as_json: bool
+) -> None:
     """Show what each tenant used in a month, or one tenant's quota, rate and days."""
     if as_csv and as_json:
         raise click.UsageError("Give --csv or --json, not both.")
@@ -173,6 +178,8 @@ def usage(tenant: str | None, month: date | None, as_csv: bool, as_json: bool) -
     if not policy.keep_usage and (tenant is None or as_csv):
         raise Failure(_NONE_IS_KEPT)
     today = stored.today_of(broker)
+    if month == "last":
+        month = (today.replace(day=1) - timedelta(days=1)).replace(day=1)
     first, last = _days_to_show(policy, today, month or today.replace(day=1))
     lines: Iterable[str]
     if tenant is None:

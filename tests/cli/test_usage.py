@@ -64,6 +64,12 @@ def busy(desk):
     return setup
 
 
+@pytest.mark.parametrize(("today", "month"), [("2040-03-31", "2040-02"), ("2041-01-01", "2040-12")])
+def test_last_is_the_month_before_this_one(busy, today, month):
+    go_to(busy(), today)
+    assert outputs("--month", "last", "--json") == outputs("--month", month, "--json")
+
+
 def test_a_month_as_a_table(busy):
     assert busy().run("usage", "--month", "2040-02").splitlines() == [
         "Usage from 2040-02-01 to 2040-02-29, in UTC",
