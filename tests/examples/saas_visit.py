@@ -4,7 +4,9 @@ import io
 import time
 from datetime import timedelta
 
+import pytest
 from django.conf import settings
+from django.core.exceptions import ValidationError
 from django.core.management import call_command
 from django.db import transaction
 from django.test import Client
@@ -26,9 +28,32 @@ def post(client, pages, document="a.pdf"):
     return client.post("/jobs", {"document": document, "pages": pages})
 
 
+def manage(*words):
+    call_command(*words, stdout=(output := io.StringIO()))
+    return output.getvalue()
+
+
 def export(*options):
-    call_command("export_usage", *options, stdout=(output := io.StringIO()))
-    return output.getvalue().splitlines()[1:]
+    return manage("export_usage", *options).splitlines()[1:]
+
+
+def check_that_a_bad_plan_is_not_saved():
+    before = list(Plan.objects.values())
+    for bad in ({"alert_age": "soon"}, {"weight": 0}, {"pages_a_month": 0}, {"policy_plan": "x"}):
+        vars(plan := Plan.objects.get(name="free")).update(bad)
+        with pytest.raises(ValidationError):
+            plan.save()
+    assert list(Plan.objects.values()) == before
+
+
+def check_that_only_pro_accounts_have_the_reservation():
+    for name, expected in (("pro", "pro"), ("free", None)):
+        hobby.plan = Plan.objects.get(name=name)
+        hobby.save()
+        assert admin.read_override(fq._broker, str(hobby.id)).layer.plan == expected
+        assert bool(expected) == (
+            expected in fq._broker.policy()._queue("celery").reserved_for_plans
+        )
 
 
 def check_that_users_are_members():
@@ -71,28 +96,31 @@ def check_an_upgrade():
     hobby.save()
     assert post(cat, 6).status_code == 202
     fq.reset_tenant(hobby.id)
-    call_command("send_plans")
+    assert manage("send_plans").endswith("sent: 2\n")
     assert "19,964 of 20,000 pages" in cat.get("/").text
 
 
 # The real hasher is slow on purpose.
 settings.PASSWORD_HASHERS = ["django.contrib.auth.hashers.MD5PasswordHasher"]
-call_command("seed")
+assert "Acme is on pro. Log in as ann or bob" in manage("seed")
 acme, hobby = Account.objects.order_by("id")
 now = timezone.now()
 last_month = now.replace(day=1) - timedelta(days=1)
 fq._broker.clock = last_month.timestamp
 convert.apply_async((acme.id, 1, "old.pdf", 300), queue="unserved")
+fq.refund(hobby.id, 5)
 fq._broker.clock = None
 
 assert Client(HTTP_HOST="localhost").get("/", follow=True).text.count("Log in") == 2
 assert post(Client(HTTP_HOST="localhost"), 1).status_code == 302
 cat = log_in("cat")
+check_that_a_bad_plan_is_not_saved()
+check_that_only_pro_accounts_have_the_reservation()
 check_that_users_are_members()
 check_a_refund()
 check_refusals()
 check_an_upgrade()
-assert export() == [f"{last_month:%Y-%m},{row}" for row in ("1,pro,1,0,300,600", "2,pro,0,0,0,0")]
+assert export() == [f"{last_month:%Y-%m},{row}" for row in ("1,pro,1,0,300,600", "2,pro,0,0,-5,0")]
 assert export("--this-month") == [
     f"{now:%Y-%m},{row}" for row in ("1,pro,2,0,12,24", "2,pro,3,1,36,72")
 ]

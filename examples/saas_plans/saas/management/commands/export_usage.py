@@ -24,5 +24,6 @@ class Command(BaseCommand):
         for account in Account.objects.select_related("plan").order_by("id").iterator():
             used = fq.usage(account.id, since=last.replace(day=1), until=last)
             plan, pages = account.plan, round(used.cost)
-            figures = [used.tasks, used.failed, pages, pages * plan.cents_a_page]
+            # `fq.refund` can give back more than the month used.
+            figures = [used.tasks, used.failed, pages, max(0, pages) * plan.cents_a_page]
             rows.writerow([f"{last:%Y-%m}", account.id, plan.name, *figures])

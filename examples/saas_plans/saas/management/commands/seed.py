@@ -7,7 +7,7 @@ PLANS = {
     "free": {"weight": 1, "pages_a_minute": 50, "pages_a_month": 100, "cents_a_page": 0},
     "pro": {"weight": 4, "pages_a_minute": 1000, "pages_a_month": 20_000, "cents_a_page": 2},
 }
-ALERT_AGES = {"free": "never", "pro": "1m"}
+SERVICE = {"free": {"alert_age": "never"}, "pro": {"alert_age": "1m", "policy_plan": "pro"}}
 ACCOUNTS = [("Acme", "pro", ["ann", "bob"]), ("Hobby Club", "free", ["cat"])]
 
 
@@ -16,7 +16,7 @@ class Command(BaseCommand):
 
     def handle(self, **_):
         for name, limits in PLANS.items():
-            Plan.objects.update_or_create(limits | {"alert_age": ALERT_AGES[name]}, name=name)
+            Plan.objects.update_or_create(limits | SERVICE[name], name=name)
         for name, plan, usernames in ACCOUNTS:
             fields = {"plan": Plan.objects.get(name=plan)}
             account, _ = Account.objects.update_or_create(fields, name=name)
@@ -24,3 +24,5 @@ class Command(BaseCommand):
                 if not User.objects.filter(username=username).exists():
                     user = User.objects.create_user(username, password="demo")
                     Member.objects.create(user=user, account=account)
+            logins = " or ".join(usernames)
+            self.stdout.write(f"{name} is on {plan}. Log in as {logins}, with the password demo.")

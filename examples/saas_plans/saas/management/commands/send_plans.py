@@ -7,4 +7,4 @@ class Command(BaseCommand):
     help = "Sends every account's plan to fairqueue: for a new Redis, or after a bulk update."
 
     def handle(self, **_):
-        send_plans(Account.objects)
+        self.stdout.write(f"Accounts whose plan was sent: {send_plans(Account.objects)}")
