@@ -262,3 +262,20 @@ def test_a_named_period_is_warned_of_if_no_usage_is_kept(world, caplog):
     world.configure(keep_usage=0, defaults={"quota": "100/month"})
     assert read(world, since=None).quota.limit == 100 and not caplog.text
     assert read(world).quota.limit == 100 and "keep_usage = 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("quotas", "used"),
+    [
+        (["100/month", "1000/month"], 10),
+        (["unlimited", "100/month"], 0),
+        (["100/day", "1000/month"], 0),
+        (["100/month", "unlimited", "100/month"], 10),
+    ],
+)
+def test_a_new_quota_has_only_the_use_that_was_counted_by_its_period(world, quotas, used):
+    for quota in quotas[:-1]:
+        world.configure(defaults={"quota": quota})
+        world.fill(1, cost=10)
+    world.configure(defaults={"quota": quotas[-1]})
+    assert (read(world).quota.used, read(world).cost) == (used, 10 * (len(quotas) - 1))
