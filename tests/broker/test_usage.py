@@ -223,10 +223,9 @@ def test_usage_is_kept_for_keep_usage_and_then_leaves_nothing(world):
     months = partial(usage.of_month, world.broker, date(2027, 1, 1))
     world.t = 20 * DAY
     world.sweep("r")
-    assert (read(world, "t0").tasks, len(dict(months()))) == (1, 120)
+    assert (read(world, "t0", date(2027, 1, 15)).tasks, len(dict(months()))) == (1, 120)
     world.t += DAY
-    this_month = read(world, "t0", since=None)
-    assert (this_month.since, this_month.tasks, dict(months())) == (date(2027, 1, 2), 0, {})
+    assert (read(world, "t0", date(2027, 1, 16)).tasks, dict(months())) == (0, {})
     world.t = FEBRUARY + 20 * DAY
     world.sweep("r")
     assert world.redis.keys("*usage*") == []
@@ -242,20 +241,19 @@ def test_keep_usage_of_0_writes_nothing_and_still_refunds_quota(world):
 @pytest.mark.parametrize(
     "period",
     [
-        {"since": date(2027, 1, 1)},
+        {"since": date(2027, 1, 15)},
         {"since": date(2026, 12, 1), "until": date(2026, 12, 31)},
         {"since": None, "until": date(2027, 1, 20)},
     ],
 )
 def test_a_named_period_with_a_lost_day_is_an_error(world, period):
-    world.configure(keep_usage=20, defaults={"quota": "100/month"})
+    world.configure(keep_usage=5, defaults={"quota": "100/month"})
     world.fill(1, cost=10)
-    world.t = 21 * DAY
-    with pytest.raises(ValueError, match="the first kept day is 2027-01-02"):
+    world.t = 6 * DAY
+    with pytest.raises(ValueError, match="the first kept day is 2027-01-16"):
         read(world, **period)
-    assert (
-        read(world, since=None).quota.used == read(world, since=date(2027, 1, 2)).quota.used == 10
-    )
+    this_month = read(world, since=None)
+    assert this_month == read(world, since=date(2027, 1, 16)) and this_month.quota.used == 10
 
 
 def test_a_named_period_is_warned_of_if_no_usage_is_kept(world, caplog):

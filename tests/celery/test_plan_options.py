@@ -213,20 +213,25 @@ def test_an_arguments_name_as_an_amount_is_shown_the_callable(app, options):
     ],
 )
 def test_require_tenant_says_what_gave_none(fq, broker, account, tenant_from, advice):
-    task = fq.task(name="job", shared=False, tenant_from=tenant_from)(lambda a: None)
+    @fq.task(shared=False, tenant_from=tenant_from)
+    def task(a): ...
+
     with pytest.raises(TypeError, match=advice):
         task.delay(account)
 
 
 def test_a_cost_may_be_a_decimal_wherever_it_is_given(fq, broker):
-    def define(name, cost, body=lambda *_: None):
-        return fq.task(name=name, shared=False, tenant="acme", cost=cost)(body)
+    def job(price=None, true_cost=None):
+        fq.current.settle(cost=true_cost)
+
+    def define(name, cost):
+        return fq.task(name=name, shared=False, tenant="acme", cost=cost)(job)
 
     fq.set_tenant("acme", weight=Decimal("1.5"))
     (fixed := define("fixed", Decimal("1.5"))).delay()
     define("read", lambda price: price).delay(Decimal("2.25"))
     chain(fixed.si().set(cost=Decimal(4)), fixed.si().set(cost=Decimal(8))).delay()
-    define("settled", 1, lambda: fq.current.settle(cost=Decimal(16))).delay()
+    fixed.delay(true_cost=Decimal(16))
     broker.drain()
     fq.refund("acme", Decimal("0.5"))
     assert fq.usage("acme").cost == fq.usage("acme").quota.used == 31.25
