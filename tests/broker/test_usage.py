@@ -273,9 +273,9 @@ def test_usage_is_kept_for_keep_usage_and_then_leaves_nothing(world):
     months = partial(usage.of_month, world.broker, date(2027, 1, 1))
     world.t = 20 * DAY
     world.sweep("r")
-    assert (read(world, "t0").tasks, len(dict(months()))) == (1, 120)
+    assert (read(world, "t0", date(2027, 1, 15)).tasks, len(dict(months()))) == (1, 120)
     world.t += DAY
-    assert (read(world, "t0").tasks, dict(months())) == (0, {})
+    assert (read(world, "t0", date(2027, 1, 16)).tasks, dict(months())) == (0, {})
     world.t = FEBRUARY + 20 * DAY
     world.sweep("r")
     assert world.redis.keys("*usage*") == []
@@ -286,3 +286,44 @@ def test_keep_usage_of_0_writes_nothing_and_still_refunds_quota(world):
     world.fill(2, cost=10, billing=ALL)
     world.finish(*world.start(), outcome="failed")
     assert (read(world).quota.used, world.redis.keys("*usage*")) == (10, [])
+
+
+@pytest.mark.parametrize(
+    "period",
+    [
+        {"since": date(2027, 1, 15)},
+        {"since": date(2026, 12, 1), "until": date(2026, 12, 31)},
+        {"since": None, "until": date(2027, 1, 20)},
+    ],
+)
+def test_a_named_period_with_a_lost_day_is_an_error(world, period):
+    world.configure(keep_usage=5, defaults={"quota": "100/month"})
+    world.fill(1, cost=10)
+    world.t = 6 * DAY
+    with pytest.raises(ValueError, match="the first kept day is 2027-01-16"):
+        read(world, **period)
+    this_month = read(world, since=None)
+    assert this_month == read(world, since=date(2027, 1, 16)) and this_month.quota.used == 10
+
+
+def test_a_named_period_is_warned_of_if_no_usage_is_kept(world, caplog):
+    world.configure(keep_usage=0, defaults={"quota": "100/month"})
+    assert read(world, since=None).quota.limit == 100 and not caplog.text
+    assert read(world).quota.limit == 100 and "keep_usage = 0" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("quotas", "used"),
+    [
+        (["100/month", "1000/month"], 10),
+        (["unlimited", "100/month"], 0),
+        (["100/day", "1000/month"], 0),
+        (["100/month", "unlimited", "100/month"], 10),
+    ],
+)
+def test_a_new_quota_has_only_the_use_that_was_counted_by_its_period(world, quotas, used):
+    for quota in quotas[:-1]:
+        world.configure(defaults={"quota": quota})
+        world.fill(1, cost=10)
+    world.configure(defaults={"quota": quotas[-1]})
+    assert (read(world).quota.used, read(world).cost) == (used, 10 * (len(quotas) - 1))

@@ -1,11 +1,12 @@
 """Members, refunds and `require_tenant` as a user writes them, on the fake broker."""
 
 from datetime import date, datetime
+from decimal import Decimal
 
 import pytest
 from celery import Celery, chain, chord, group
 
-from fairqueue import FairQueue, Policy, PolicyError, QuotaExceeded
+from fairqueue import FairQueue, Policy, PolicyError, QuotaExceeded, Use
 from fairqueue.testing import FakeBroker
 
 pytestmark = pytest.mark.short
@@ -155,8 +156,12 @@ def test_a_refund_lets_a_refused_caller_in_at_once(fq, broker, tasks):
     ("call", "problem"),
     [
         (lambda fq: fq.refund("acme", -1), "a cost"),
+        (lambda fq: fq.refund("acme", Decimal("-0.5")), "a cost is a number from 0"),
+        (lambda fq: fq.refund("acme", Decimal("sNaN")), "a cost is a number from 0"),
+        (lambda fq: fq.refund("acme", Decimal("1e999")), "a cost is a number from 0"),
         (lambda fq: fq.refund("", 1), "names no tenant"),
         (lambda fq: fq.usage("acme", "2030-01-01"), "since is a date"),
+        (lambda fq: fq.usage("acme", date(2020, 1, 1)), "the first kept day is"),
         (lambda fq: fq.usage("acme", datetime(2030, 1, 1)), "needs a time zone"),
         (lambda fq: fq.usage("acme", date(2030, 1, 2), date(2030, 1, 1)), "is after until"),
         (lambda fq: fq.task(refund_on=["fail"])(lambda: None), "'fail' is not one of failed"),
@@ -185,6 +190,62 @@ def test_kept_slots_that_cannot_work_are_refused(queue, problem):
         Policy(plans={"gold": {}}, tenants={"small": {"max_running": 2}}, queues={"q": queue})
 
 
-@pytest.mark.parametrize(("given", "days"), [(62, 62), ("90 days", 90), ("36h", 2), (0, 0)])
+@pytest.mark.parametrize(
+    ("given", "days"), [(62, 62), ("90 days", 90), ("36h", 2), ("24h", 1), (0, 0)]
+)
 def test_keep_usage_is_in_days(given, days):
     assert Policy(keep_usage=given).keep_usage == days
+
+
+@pytest.mark.parametrize("given", ["3m", "23h", 0.5, "3 months", "1y", "never", True, -1, 4000])
+def test_a_wrong_keep_usage_is_told_to_give_days(given):
+    with pytest.raises(PolicyError, match=r'"90d" \(a bare number is days\)') as caught:
+        Policy(keep_usage=given)
+    assert "seconds" not in str(caught.value)
+    assert ('"m" is minutes' in str(caught.value)) == (given == "3m")
+
+
+@pytest.mark.parametrize("options", [{"cost": "pages"}, {"resource": Use("llm", tokens="pages")}])
+def test_an_arguments_name_as_an_amount_is_shown_the_callable(app, options):
+    def convert(account: str, *, pages: int = 1) -> None: ...
+
+    fq = FairQueue(app, {"resources": {"llm": {"tokens": "100/min"}}})
+    with pytest.raises(PolicyError, match=r"a callable: lambda account, \*, pages=1: pages$"):
+        fq.task(**options)(convert)
+
+
+@pytest.mark.parametrize("account", [None, ""])
+@pytest.mark.parametrize(
+    ("tenant_from", "advice"),
+    [
+        ("a", "Its argument 'a' gave no tenant"),
+        (lambda a: a, "Its tenant_from callable gave no tenant"),
+        (None, "Give the task tenant_from or tenant"),
+    ],
+)
+def test_require_tenant_says_what_gave_none(fq, broker, account, tenant_from, advice):
+    @fq.task(shared=False, tenant_from=tenant_from)
+    def task(a): ...
+
+    with pytest.raises(TypeError, match=advice):
+        task.delay(account)
+
+
+def test_a_cost_may_be_a_decimal_wherever_it_is_given(fq, broker):
+    def job(price=None, true_cost=None):
+        fq.current.settle(cost=true_cost)
+
+    def define(name, cost):
+        return fq.task(name=name, shared=False, tenant="acme", cost=cost)(job)
+
+    fq.set_tenant("acme", weight=Decimal("1.5"))
+    (fixed := define("fixed", Decimal("1.5"))).delay()
+    define("read", lambda price: price).delay(Decimal("2.25"))
+    chain(fixed.si().set(cost=Decimal(4)), fixed.si().set(cost=Decimal(8))).delay()
+    fixed.delay(true_cost=Decimal(16))
+    broker.drain()
+    fq.refund("acme", Decimal("0.5"))
+    assert fq.usage("acme").cost == fq.usage("acme").quota.used == 31.25
+    limiter = fq.limiter("calls", rate="3/day")
+    limiter.reserve(cost=Decimal("2.5")).cancel()
+    assert [bool(limiter.allow(cost=Decimal("2.5"))) for _ in range(2)] == [True, False]
