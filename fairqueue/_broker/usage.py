@@ -108,10 +108,11 @@ def _kept_period(
         if is_named:
             logger.warning("The usage since %s reads as 0: the policy has keep_usage = 0", first)
         return first, last
+    # Not an error, or a page that asks since an account began would fail once that is old enough.
     if is_named and first < kept_from:
-        raise ValueError(
-            f"the usage of {first} is no longer kept: with keep_usage = {policy.keep_usage}, "
-            f"the first kept day is {kept_from}"
+        logger.warning(
+            "The usage of %s is no longer kept: with keep_usage = %s, the first kept day is %s",
+            *(first, policy.keep_usage, kept_from),
         )
     return max(first, kept_from), last
 

@@ -296,12 +296,12 @@ def test_keep_usage_of_0_writes_nothing_and_still_refunds_quota(world):
         {"since": None, "until": date(2027, 1, 20)},
     ],
 )
-def test_a_named_period_with_a_lost_day_is_an_error(world, period):
+def test_a_named_period_with_a_lost_day_says_so(world, period, caplog):
     world.configure(keep_usage=5, defaults={"quota": "100/month"})
     world.fill(1, cost=10)
     world.t = 6 * DAY
-    with pytest.raises(ValueError, match="the first kept day is 2027-01-16"):
-        read(world, **period)
+    assert read(world, **period).since == date(2027, 1, 16)
+    assert "the first kept day is 2027-01-16" in caplog.text
     this_month = read(world, since=None)
     assert this_month == read(world, since=date(2027, 1, 16)) and this_month.quota.used == 10
 

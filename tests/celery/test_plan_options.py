@@ -161,7 +161,6 @@ def test_a_refund_lets_a_refused_caller_in_at_once(fq, broker, tasks):
         (lambda fq: fq.refund("acme", Decimal("1e999")), "a cost is a number from 0"),
         (lambda fq: fq.refund("", 1), "names no tenant"),
         (lambda fq: fq.usage("acme", "2030-01-01"), "since is a date"),
-        (lambda fq: fq.usage("acme", date(2020, 1, 1)), "the first kept day is"),
         (lambda fq: fq.usage("acme", datetime(2030, 1, 1)), "needs a time zone"),
         (lambda fq: fq.usage("acme", date(2030, 1, 2), date(2030, 1, 1)), "is after until"),
         (lambda fq: fq.task(refund_on=["fail"])(lambda: None), "'fail' is not one of failed"),
