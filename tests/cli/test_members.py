@@ -20,7 +20,8 @@ def test_work_of_a_member_at_its_cap_is_held(desk):
     assert desk.why() == (
         "member",
         "In queue 'celery', 'acme' has 3 tasks waiting for tasks of member 'ann' to end: it is at "
-        "the tenant's member_max_running.",
+        "the tenant's member_max_running of 1. To allow more: "
+        "`fairqueue tenant set acme member_max_running=N`.",
     )
     output = desk.run("status")
     assert "Waiting in celery for: member 3" in output and row(output, "acme")[-1] == "held"
@@ -75,6 +76,9 @@ def test_tenant_sets_and_shows_the_keys(desk):
     assert row(output, "member_max_running")[1:] == ["2", "override"]
     assert row(output, "alert_age")[1:] == ["never", "override"]
     assert "alert_age" in desk.run("tenant", "set", "acme", "alert_age=soon", code=1)
+    assert row(desk.run("tenant", "set", "acme", "alert_age=3"), "alert_age")[1] == "3s"
+    assert "alert_age=3s" in desk.run("tenant", "show")
+    assert desk.json("tenant", "show", "acme")["settings"]["alert_age"] == 3
 
 
 @pytest.mark.parametrize("member", ["ann", None])
