@@ -46,7 +46,7 @@ def _between(
 
 
 def _whole(value: object) -> int:
-    number = units.parse_number(value)
+    number = units.parse_number(value, "a whole number; write one such as 4 or 10_000")
     if number != int(number):
         raise ValueError(f"{value!r} is not a whole number")
     return int(number)
@@ -68,17 +68,36 @@ def _exception_names(value: object) -> tuple[str, ...]:
 
 def _days(value: object) -> int:
     """A bare number is days here, since nobody keeps figures for 62 seconds."""
+    hint = 'write days or weeks, such as "90d" (a bare number is days), or 0 to keep none'
     try:
         days = units.parse_number(value)
-    except (TypeError, ValueError):
-        days = units.parse_duration(value) / 86400
+    except ValueError:
+        try:
+            days = units.parse_duration(value) / 86400
+        except ValueError:
+            raise ValueError(f"{value!r} is not a number of days; {hint}") from None
+    if 0 < days < 1:
+        unit = ' ("m" is minutes)' if str(value).strip().lower().endswith("m") else ""
+        raise ValueError(f"{value!r} is less than a day{unit}; {hint}")
     if not 0 <= days <= 3660:
-        raise ValueError(f'{value!r} is not between 0 and 3,660 days; give it as "62d"')
+        raise ValueError(f"{value!r} is not between 0 and 3,660 days; {hint}")
     return math.ceil(days)
 
 
 def _seconds_or_never(value: object) -> float | Never:
-    return NEVER if _word(value) == NEVER else _seconds(value)
+    try:
+        return NEVER if _word(value) == NEVER else _seconds(value)
+    except ValueError as error:
+        raise ValueError(f'{error}. For work that is never late, write "never"') from None
+
+
+def _queue_alert_age(value: object) -> float:
+    if value is False or _word(value) in (NEVER, UNLIMITED):
+        raise ValueError(
+            f'{value!r} is not a duration, such as "1h", which a queue needs. Only [defaults], '
+            'plans and tenants take alert_age = "never"'
+        )
+    return _seconds(value)
 
 
 _seconds = _between(units.parse_duration, 0.001, unit="s")
@@ -100,6 +119,7 @@ Seconds = Annotated[float, PlainValidator(_seconds), _NUMBER_OR_TEXT]
 SecondsOrNever = Annotated[
     float | Never, PlainValidator(_seconds_or_never), _AS_IS, _NUMBER_OR_TEXT
 ]
+QueueAlertAge = Annotated[float, PlainValidator(_queue_alert_age), _NUMBER_OR_TEXT]
 Days = Annotated[int, PlainValidator(_days), _NUMBER_OR_TEXT]
 LeaseSeconds = Annotated[
     float, PlainValidator(_between(units.parse_duration, 0.5, 86400, "s")), _NUMBER_OR_TEXT

@@ -67,14 +67,12 @@ def _obstacle(task: Standing, around: Surroundings) -> tuple[str, str]:
         return stop
     if cause in ("order", "unique"):
         return cause, _at_key(task, cause)
-    if cause:
-        copy = task.waits_at
-        fields = {"cause": cause, "tasks": 1, "member": stored.member}
-        wait = Wait.model_validate(fields | (copy._asdict() if copy else {}))
-        known = (
-            {copy: around.copies[copy.resource]} if copy and copy.resource in around.copies else {}
-        )
-        return cause, _obstacles.of_wait(wait, known)
+    if cause == "member":
+        wait = Wait(cause="member", tasks=1, member=stored.member)
+        return cause, _obstacles.of_member(wait, stored.tenant, around.settings.member_max_running)
+    if copy := task.waits_at:
+        known = {copy: state for name, state in around.copies.items() if name == copy.resource}
+        return cause, _obstacles.of_wait(Wait(cause="resource", tasks=1, **copy._asdict()), known)
     return _why.for_slot(stored.queue, around.queue, around.tenant, (task.position or 0) + 1)
 
 
