@@ -10,7 +10,7 @@ from fairqueue._broker import records
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape_once
 from fairqueue._broker.stats import QueueStats, TenantStats
-from fairqueue.monitoring._words import span
+from fairqueue.monitoring._words import counted, span
 
 # No tenant has this id, so it stands for all those that are not listed.
 _OTHERS = ""
@@ -91,6 +91,8 @@ def _why(queue: QueueStats, tenant: TenantStats, got: float, due: float, demand:
         return "Had slots that were spare"
     if tenant.queued and (is_below or not got or tenant.late):
         return "Waits for its turn"
+    if tenant.recent_refused:
+        return f"Keeps up, but had {counted(tenant.recent_refused, 'call')} refused lately"
     return "Gets all that it asks for" if got or tenant.running else "Has nothing queued"
 
 

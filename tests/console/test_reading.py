@@ -1,5 +1,6 @@
 import pytest
 
+from fairqueue import QuotaExceeded
 from fairqueue._broker import changes, directory, history
 from fairqueue._broker.history import Sample
 from fairqueue._console.charts import charts
@@ -34,7 +35,7 @@ def test_the_first_screen_says_whether_anything_is_late_for_whom_and_why(desk, r
     assert "start celery worker for 'celery'" in verdict
 
     desk.worker()
-    assert "'acme' in queue 'celery', which has waited 20s of 1m" in viewer.get().text
+    assert "acme in queue celery, which has waited 20s of 1m" in viewer.get().text
 
     desk.now += 50
     desk.start()
@@ -73,6 +74,16 @@ def test_what_a_quiet_tenant_leaves_is_due_to_the_others_by_weight(desk):
 
     desk.fq.pause(tenant="small")
     assert shares(desk)["small"].why == "Paused"
+
+
+def test_a_tenant_that_is_refused_is_not_said_to_get_all_that_it_asks_for(desk):
+    desk.setup({"defaults": {"quota": "1/month"}})
+    desk.worker()
+    desk.send("acme")
+    serve(desk, 1)
+    with pytest.raises(QuotaExceeded):
+        desk.send("acme")
+    assert shares(desk)["acme"].why == "Keeps up, but had 1 call refused lately"
 
 
 def test_tenants_that_are_not_listed_count_toward_what_is_due(desk, reader):

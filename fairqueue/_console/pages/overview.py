@@ -11,7 +11,7 @@ from fairqueue._console.pages import queues
 from fairqueue._console.visit import View, Visit, url
 from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import lacks_worker
-from fairqueue.monitoring._words import counted, span
+from fairqueue.monitoring._words import counted
 
 _QUEUES, _TROUBLES, _SHARED_QUEUES, _TENANTS = 8, 3, 2, 6
 
@@ -42,17 +42,10 @@ def _headline(stats: Stats) -> tuple[str, str]:
     return "good", "Nothing is late"
 
 
-def _calm(stats: Stats) -> str:
-    waiting = [(name, queue) for name, queue in stats.queues.items() if queue.worst_tenant]
-    if waiting:
-        name, queue = max(waiting, key=lambda it: it[1].worst_age / it[1].worst_alert_age)
-        return (
-            f"The nearest to its alert line is {queue.worst_tenant!r} in queue {name!r}, which has "
-            f"waited {span(queue.worst_age)} of {span(queue.worst_alert_age)}."
-        )
-    if queued := sum(queue.queued for queue in stats.queues.values()):
-        return f"Of {counted(queued, 'queued task')}, none is ageing toward an alert line."
-    return "No task is queued."
+def _nearest_to_late(stats: Stats) -> str | None:
+    waiting = {name: it for name, it in stats.queues.items() if it.worst_tenant}
+    parts = {name: queue.worst_age / queue.worst_alert_age for name, queue in waiting.items()}
+    return max(parts, key=parts.__getitem__, default=None)
 
 
 def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
@@ -97,7 +90,7 @@ def overview(visit: Visit) -> View:
         "stats": stats,
         "tone": tone,
         "headline": headline,
-        "calm": _calm(stats),
+        "nearest": _nearest_to_late(stats),
         "troubles": [queues.trouble(visit, stats, name) for name in troubled[:_TROUBLES]],
         "more_troubles": len(troubled[_TROUBLES:]),
         "notes": list(_notes(visit, stats))[:_QUEUES],
