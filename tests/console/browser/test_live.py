@@ -46,6 +46,7 @@ def test_a_refresh_keeps_the_place_the_focus_and_the_typing(stage, watch):
     expect(field).to_have_value("1m350")
     assert field.bounding_box() == pytest.approx(place, abs=1)
     expect(page.locator("#days table")).to_be_visible()
+    stage.fq.purge(tenant="watched")
 
 
 def test_the_focus_stays_with_its_task_as_rows_move_and_go(stage, watch):

@@ -36,6 +36,9 @@ def scene(stage):
     (dead_id,) = dead(stage, "doomed")
     yield
     stage.fq.drop_dead(dead_id)
+    for tenant in ("acme", "stranded", LONG):
+        stage.fq.purge(tenant=tenant)
+        stage.fq.resume(tenant=tenant)
 
 
 def test_no_page_is_left_out():
