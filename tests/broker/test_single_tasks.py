@@ -161,6 +161,18 @@ class TestBump:
 
         assert order(world) == ["t0", "t1", "later", "plain"]
 
+    @pytest.mark.parametrize("count", [3, 200])
+    def test_one_that_has_fallen_due_keeps_its_place_at_its_key(self, world, count):
+        for number in range(count):
+            world.send(eta=1 + number / 1000, flow={"order": "k"})
+        world.t = 5
+
+        finding.bump(world.broker, f"t{count - 2}")
+        finding.bump(world.broker, "t0")
+
+        assert order(world) == [f"t{number}" for number in range(count)]
+        world.assert_clean()
+
     def test_the_last_bump_is_first_even_from_the_middle_of_a_long_line(self, world):
         world.fill(600)
         for task_id in ("t300", "t599", "t300"):

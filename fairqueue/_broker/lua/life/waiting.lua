@@ -115,6 +115,7 @@ end
 
 -- Makes a waiting task due, and first among its tenant's. It keeps its place behind a key.
 function waiting.bump(ctx, task)
+  local at = task.state == tasks.SCHEDULED and waiting.scheduled_for(queues.load(ctx, task.queue), task)
   waiting.take_out(ctx, task, function(t)
     task.lane = tasks.BUMPED .. string.sub(task.lane, 2)
     if task.due > ctx.now then
@@ -127,6 +128,9 @@ function waiting.bump(ctx, task)
       lanes.push(ctx, t, task, 'LPUSH')
     elseif task.state == tasks.QUEUED then
       route.enter(ctx, t, task)
+    elseif at and at <= ctx.now then
+      waiting.schedule(ctx, t, task, at) -- Tasks that have fallen due join their keys in that order.
+      waiting.move_due(ctx, t.q, ctx.budget / 2)
     else
       waiting.store(ctx, t, task)
     end
