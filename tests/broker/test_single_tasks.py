@@ -173,6 +173,15 @@ class TestBump:
         assert order(world) == [f"t{number}" for number in range(count)]
         world.assert_clean()
 
+    def test_bumping_again_and_again_takes_no_room_from_others(self, world):
+        world.configure(queues={"q": {"max_queued": 700}})
+        world.fill(520)
+        for number in [*range(520), *[*range(256, 520)] * 4]:
+            assert finding.bump(world.broker, f"t{number}")
+
+        assert world.send("other") is None
+        assert world.queue()["gaps"] == 0
+
     def test_the_last_bump_is_first_even_from_the_middle_of_a_long_line(self, world):
         world.fill(600)
         for task_id in ("t300", "t599", "t300"):

@@ -184,6 +184,20 @@ function lanes.pop(ctx, holder, name, command)
   return task or nil
 end
 
+-- The count for LREM that removes an element which is near an end of its list. Nil for any other.
+local function nearer_end(key, element)
+  if call('LPOS', key, element, 'MAXLEN', NEAR) then
+    return '1'
+  elseif call('LPOS', key, element, 'RANK', '-1', 'MAXLEN', NEAR) then
+    return '-1'
+  end
+end
+
+-- For a queued task in a plain lane.
+function lanes.would_leave_gap(ctx, t, task)
+  return not nearer_end(keys.lane(t.q.key, holder_of(ctx, t, task).id, task.lane), element_of(task))
+end
+
 -- Takes a queued task out of its plain lane, and returns that lane's holder. The caller must end the task,
 -- and then call `reread_head`.
 function lanes.remove(ctx, t, task)
@@ -193,10 +207,9 @@ function lanes.remove(ctx, t, task)
     return holder -- Redis has evicted its record.
   end
   count_out(t, lane, task)
-  if call('LPOS', key, element, 'MAXLEN', NEAR) then
-    call('LREM', key, '1', element)
-  elseif call('LPOS', key, element, 'RANK', '-1', 'MAXLEN', NEAR) then
-    call('LREM', key, '-1', element)
+  local from_end = nearer_end(key, element)
+  if from_end then
+    call('LREM', key, from_end, element)
   else
     lane.gaps = lane.gaps + 1
     adjust(t, 'gaps', 1)

@@ -115,6 +115,10 @@ end
 
 -- Makes a waiting task due, and first among its tenant's. It keeps its place behind a key.
 function waiting.bump(ctx, task)
+  if task.state == tasks.QUEUED and not task.stage and string.sub(task.lane, 1, 1) == tasks.BUMPED
+    and lanes.would_leave_gap(ctx, tenants.owner_of(ctx, task), task) then
+    return -- Gaps count toward the queue's bound, and nothing limits how often a task is bumped.
+  end
   local at = task.state == tasks.SCHEDULED and waiting.scheduled_for(queues.load(ctx, task.queue), task)
   waiting.take_out(ctx, task, function(t)
     task.lane = tasks.BUMPED .. string.sub(task.lane, 2)
