@@ -182,6 +182,22 @@ class TestBump:
         assert world.send("other") is None
         assert world.queue()["gaps"] == 0
 
+    def test_a_suspect_goes_before_the_members(self, world):
+        world.configure(acks_late=True, max_deliveries=2)
+        world.send(id="suspect", member="m")
+        world.finish(*world.start(), outcome="lost")
+        world.fill(3, member="n")
+        world.send(id="own")
+        finding.bump(world.broker, "own")
+        (own,) = world.start()
+        world.t += 1
+        world.finish(own)
+
+        finding.bump(world.broker, "suspect")
+
+        assert position(world, "suspect") == 0
+        assert order(world) == ["suspect", "t0", "t1", "t2"]
+
     def test_the_last_bump_is_first_even_from_the_middle_of_a_long_line(self, world):
         world.fill(600)
         for task_id in ("t300", "t599", "t300"):

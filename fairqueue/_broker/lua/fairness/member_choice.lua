@@ -2,6 +2,7 @@
 -- `fairness/clock.lua` and `fairness/newcomers.lua`, with their team in the place of a queue. The tasks that
 -- have no member share one account, the team's `own`.
 local member_records = require('records.member')
+local tasks = require('records.task')
 local tenants = require('records.tenant')
 local clock = require('fairness.clock')
 local newcomers = require('fairness.newcomers')
@@ -147,14 +148,14 @@ local function next_account(ctx, t, own)
   return best
 end
 
--- The holder of the lanes to start a task from: a member, or the tenant if `has_own_lane`. Nil if there is
--- none, and the tenant has then been changed.
-function member_choice.next_holder(ctx, t, has_own_lane)
-  local own = has_own_lane and member_choice.account_of(ctx, t)
+-- The holder of the lanes to start a task from: a member, or the tenant if it has an `own_lane` to start one
+-- from. Nil if there is none, and the tenant has then been changed.
+function member_choice.next_holder(ctx, t, own_lane)
+  local own = own_lane and member_choice.account_of(ctx, t)
   if own then
     member_choice.lift(ctx, own)
   end
-  local best = own and tenants.has_bumped(t) and own or next_account(ctx, t, own)
+  local best = own and string.sub(own_lane, 1, 1) == tasks.BUMPED and own or next_account(ctx, t, own)
   if not best then
     return nil
   elseif best == own then

@@ -62,7 +62,7 @@ local function choose_holder(ctx, t, worker)
   if not (t.extra.has_team or t.team or t.lanes[tenants.MEMBERS]) then
     return t, lane
   end
-  local holder = member_choice.next_holder(ctx, t, lane ~= nil)
+  local holder = member_choice.next_holder(ctx, t, lane)
   if not holder then
     members.review(ctx, t, 1)
   end

@@ -75,11 +75,11 @@ local function open_tasks_of(t)
 end
 
 -- What the other members start while the holder starts `turns`. They get equal time.
-local function among_members(ctx, t, holder, turns)
+local function among_members(ctx, t, holder, turns, is_bumped)
   local team, key = member_records.team_of(ctx, t), lines.members_key(t, tenants.MEMBERS)
   local account, own_rank = holder == t and team.own or holder, member_choice.rank(team.own)
   local rank = holder == t and own_rank or member_choice.rank(holder)
-  if holder == t and tenants.has_bumped(t) then
+  if holder == t and (is_bumped or tenants.has_bumped(t)) then
     rank = member_choice.BUMPED_RANK
   end
   local function starts_of(other, size, is_first)
@@ -113,14 +113,13 @@ function position.of(ctx, t, task)
   local in_strand = s and before_in_strand(ctx, s, task) or 0
   local priority = string.byte(tenants.line_of(lane) and lane or task.lane)
   local count = in_strand + before_in_holder(ctx, holder, task, s, priority)
-  local in_holder = floor(count + 0.5)
+  local in_holder, is_bumped = floor(count + 0.5), string.sub(task.lane, 1, 1) == tasks.BUMPED
   if t.lanes[tenants.MEMBERS] or holder ~= t then
-    count = count + among_members(ctx, t, holder, count)
+    count = count + among_members(ctx, t, holder, count, is_bumped)
   end
   if s and task.stage ~= tasks.AT_RESOURCES then
     -- The other keys move on beside its own, whose owner goes first if it has not started.
     count = math.max(count, in_strand + (tenants.is_held_lane(lane) and 1 or 0))
-    local is_bumped = string.sub(task.lane, 1, 1) == tasks.BUMPED
     for _, name in ipairs({ 'w:order', 'h:order' }) do
       count = count + (t.lanes[name] and not is_bumped and before_in_strands(ctx, t, name, task, s) or 0)
     end
