@@ -63,7 +63,9 @@ class _Part(NamedTuple):
 
 _NAME, _NUMBER, _INDEX = r"[\w.@%#-]+", r"\d{1,15}", r"\d{1,9}"
 _ROW = rf"{_NUMBER},[\w.@%!/:+~-]+"
-_PATH = (r"\d{1,19}", _NAME, _ROW, _INDEX, _NAME, _ROW, _INDEX, _NUMBER, _INDEX)
+_NAMES, _MARK = rf"{_NAME}(,{_NAME})*", rf"({_NUMBER}\.{_NUMBER})?"
+_SCAN, _BLOCK = rf"\d{{0,19}},({_NAMES})?", rf"{_INDEX},{_MARK}(,{_MARK})?"
+_PATH = (_SCAN, _NAME, "[01]", _ROW, _NAMES, _SCAN, _NAME, _ROW, _BLOCK, _NUMBER, _INDEX)
 _ELEMENT = rf"({_NUMBER},){{3}}{_NAME}"
 _PARTS = (
     _Part("list_running", ("running",), False, rf"{_NAME} -?{_NUMBER}"),

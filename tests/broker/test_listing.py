@@ -1,13 +1,15 @@
 """Listing single tasks, in pages."""
 
 import base64
+import itertools
 import json
 import random
 
 import pytest
 
-from fairqueue._broker import admin, listing
+from fairqueue._broker import admin, finding, listing
 from fairqueue._broker.listing import Wanted
+from tests.support.servers import PROGRAM
 from tests.support.virtual import on, scaled
 
 
@@ -136,6 +138,89 @@ def test_a_long_line_is_paged_from_its_middle_while_it_drains(world):
     tasks = listing.page(world.broker, Wanted(state="queued"), 2, cursor).tasks
 
     assert [task.id for task in tasks] == [all_ids[count // 2], all_ids[count // 2 + 2]]
+
+
+def listed_while(world, limit, change):
+    """The queued tasks' ids. `change` is called with each page."""
+    found, cursor = [], ""
+    while cursor is not None:
+        tasks, cursor = listing.page(world.broker, Wanted(state="queued"), limit, cursor)
+        found += [task.id for task in tasks]
+        change(tasks)
+    return found
+
+
+@pytest.mark.skipif(not PROGRAM, reason="a scan in fakeredis keeps no place in a changing hash")
+class TestOthersComeAndGo:
+    def test_no_tenant_is_missed_when_the_one_before_has_left(self, world):
+        for number in range(40):
+            world.send(f"tenant{number}")
+        all_ids = ids(world)
+
+        def cancel(tasks):
+            admin.revoke(world.broker, [task.id for task in tasks])
+            world.reports()
+
+        assert sorted(listed_while(world, 1, cancel)) == sorted(all_ids)
+
+    def test_no_tenant_starts_again_when_others_arrive(self, world):
+        for number in range(4):
+            world.fill(12, f"tenant{number}")
+        all_ids, visitors = ids(world), iter(range(200))
+
+        def visit(_):
+            for number in itertools.islice(visitors, 8):
+                world.send(f"visitor{number}", id=f"v{number}")
+
+        found = [one for one in listed_while(world, 3, visit) if one in all_ids]
+        assert sorted(found) == sorted(all_ids)
+
+
+@pytest.mark.parametrize("members", [3, 20])
+def test_members_that_take_turns_are_each_listed_once(world, members):
+    for number in range(members):
+        world.fill(12, member=f"m{number}")
+
+    def run_one(_):
+        (task,) = world.start()
+        world.t += 1
+        world.finish(task)
+
+    found = listed_while(world, 5, run_one)
+
+    assert len(found) == len(set(found))
+    assert set(found) >= set(ids(world))
+
+
+def test_no_key_is_missed_when_earlier_keys_have_left(world):
+    world.configure(resources={"host": {"limit": 1}})
+    for number in range(70):
+        world.send(**on(host=number))
+    all_ids = ids(world)
+
+    def cancel(tasks):
+        admin.revoke(world.broker, [task.id for task in tasks])
+
+    assert listed_while(world, 20, cancel) == all_ids
+
+
+def test_a_bump_between_pages_hides_no_one(world):
+    world.fill(4)
+    world.fill(4, member="m")
+
+    found = listed_while(world, 2, lambda tasks: tasks[0].id == "t0" and finding.bump(world.broker, "t4"))
+
+    assert sorted(found) == [f"t{number}" for number in range(8)]
+
+
+def test_bumped_tasks_are_paged_while_they_start(world):
+    for number in range(12):
+        world.send()
+        finding.bump(world.broker, f"t{number}")
+        world.t += 1
+    all_ids = ids(world)
+
+    assert listed_while(world, 4, lambda tasks: world.start(len(tasks))) == all_ids
 
 
 def test_paused_and_overdue_work(world):

@@ -22,24 +22,31 @@ function lines.row_of(lane)
   return (string.gsub(lane, '%*$', ''))
 end
 
--- Rows sort by this number.
-local function order_of(ctx, holder, name)
-  if name == tenants.MEMBERS then
-    local first = call('ZRANGE', keys.members(holder.q.key, holder.id) .. ':ranks', 0, 0, 'WITHSCORES')
+function lines.has_bumped_member(ctx, t)
+  if t.lanes[tenants.MEMBERS] then
+    local first = call('ZRANGE', lines.members_key(t, tenants.MEMBERS), 0, 0, 'WITHSCORES')
     ctx.budget = ctx.budget - 1
-    return tonumber(first[2]) == member_choice.BUMPED_RANK and string.byte(tasks.BUMPED) * 1000 + 999 or 99999
+    return tonumber(first[2]) == member_choice.BUMPED_RANK
+  end
+end
+
+-- Rows sort by this number.
+local function order_of(name, members_lead)
+  if name == tenants.MEMBERS then
+    return members_lead and string.byte(tasks.BUMPED) * 1000 + 999 or 99999
   end
   local base = tenants.line_of(name) and string.byte(name) or tenants.is_held_lane(name) and 200 or 100
   return base * 1000 + (string.byte(name, 2) or 0) + (string.byte(name, 3) or 0)
 end
 
 -- Each has its `name`, its `order`, and the names of its lanes: `list`, `strands` or `members`.
-function lines.rows(ctx, holder)
+-- With `members_lead`, the members come before all of the tenant's own tasks but the bumped.
+function lines.rows(holder, members_lead)
   local rows, by_name = {}, {}
   for lane in pairs(holder.lanes) do
     local name = lines.row_of(lane)
     if not by_name[name] then
-      by_name[name] = { name = name, order = order_of(ctx, holder, name) }
+      by_name[name] = { name = name, order = order_of(name, members_lead) }
       rows[#rows + 1] = by_name[name]
     end
     if tenants.is_lane_of_members(lane) then
@@ -74,13 +81,17 @@ function lines.strands_at(ctx, holder, entries)
   return found
 end
 
--- How many of a list's elements are older than `task`, if they are in order of age.
-function lines.count_older(key, task)
+local function was_bumped_later(a, b)
+  return a.seq > b.seq
+end
+
+-- How many of a list's elements go before `task`, if they are in that order.
+local function count_before(key, task, goes_before)
   local low, high, other = 0, call('LLEN', key), {}
   while low < high do
     local middle = math.floor((low + high) / 2)
     other.due, other.seq = packing.unpack(lanes.ELEMENT, call('LINDEX', key, middle))
-    if lanes.came_before(other, task) then
+    if goes_before(other, task) then
       low = middle + 1
     else
       high = middle
@@ -89,8 +100,12 @@ function lines.count_older(key, task)
   return low
 end
 
+function lines.count_older(key, task)
+  return count_before(key, task, lanes.came_before)
+end
+
 -- A task's index in a list, and true; or about where it would be. `hint` is optional: where it last was.
-function lines.index_in(key, task, hint)
+function lines.index_in(key, lane, task, hint)
   local element = packing.pack(lanes.ELEMENT, task.due, task.seq, task.deadline, task.ref)
   local index = hint and call('LINDEX', key, hint) == element and hint
     or call('LPOS', key, element, 'MAXLEN', NEAR_END)
@@ -98,7 +113,8 @@ function lines.index_in(key, task, hint)
   if index then
     return index, true
   end
-  index = lines.count_older(key, task)
+  local is_bumped = string.sub(lane, 1, 1) == tasks.BUMPED
+  index = count_before(key, task, is_bumped and was_bumped_later or lanes.came_before)
   local from = math.max(0, index - NEAR_PLACE)
   for at, other in ipairs(call('LRANGE', key, from, index + NEAR_PLACE)) do
     if other == element then

@@ -46,7 +46,7 @@ end
 
 local function before_in_list(holder, name, task)
   local key, lane = lines.key_of(holder, name), holder.lanes[name]
-  local index = name == task.lane and lines.index_in(key, task) or lines.count_older(key, task)
+  local index = name == task.lane and lines.index_in(key, name, task) or lines.count_older(key, task)
   return index * lane.size / (lane.size + lane.gaps)
 end
 
