@@ -12,6 +12,17 @@ from fairqueue._broker import changes
 from fairqueue._celery.worker.reporting import Reporter
 from tests.cli.desk import ODD_NAMES, is_inert
 
+TRIPPED = []
+
+
+def trip():
+    TRIPPED.append(True)
+
+
+class Tripwire:
+    def __reduce__(self):
+        return trip, ()
+
 
 def ids(results):
     return [one.id for one in results]
@@ -91,6 +102,14 @@ class TestCalls:
 
         assert (small.state, large.state) == ("REVOKED", "REVOKED")
         assert not desk.fq.cancel(small.id)
+
+    def test_a_cancel_unpickles_nothing(self, desk):
+        desk.setup(task_serializer="pickle", accept_content=["pickle", "json"])
+        result = desk.tasks.echo.delay(Tripwire())
+
+        assert desk.fq.cancel(result.id)
+
+        assert (result.state, TRIPPED) == ("REVOKED", [])
 
     def test_pause_purge_why_and_the_dead_list(self, desk):
         desk.setup()

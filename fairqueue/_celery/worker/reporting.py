@@ -47,7 +47,7 @@ def _error_for(kind: str, stored: StoredTask) -> Exception:
     return WorkerLostError(text)  # type: ignore[no-any-return]
 
 
-def request_of(app: Any, stored: StoredTask) -> Any:
+def request_of(app: Any, stored: StoredTask, *, reads_body: bool = True) -> Any:
     """As much of the task's request as can be read."""
     fields: dict[str, Any] = {"id": stored.task_id, "task": stored.name, "delivery_info": {}}
     try:
@@ -57,6 +57,8 @@ def request_of(app: Any, stored: StoredTask) -> Any:
         fields.update(
             {k: properties.get(k) for k in ("delivery_info", "reply_to", "correlation_id")}
         )
+        if not reads_body:
+            return Context(fields)
         body = envelope.decode_body(message, prepare_accept_content(app.conf.accept_content))
         if isinstance(body, dict):
             fields.update(body, group=body.get("group") or body.get("taskset"))
@@ -251,7 +253,8 @@ class Reporter:
 
 def store_as_revoked(app: Any, stored: StoredTask) -> None:
     """Shows a cancelled task's state at once. Its report follows, and does the rest."""
-    task, request = app.tasks.get(stored.name), request_of(app, stored)
+    # The caller may be a web server, which must not unpickle a task's arguments.
+    task, request = app.tasks.get(stored.name), request_of(app, stored, reads_body=False)
     try:
         if _stores_errors(task, request):
             error = _error_for("revoked", stored)
