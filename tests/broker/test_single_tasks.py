@@ -122,6 +122,13 @@ class TestCancel:
         assert finding.cancel(world.broker, "same")
         assert order(world) == []
 
+    def test_a_waiting_copy_is_not_hidden_by_those_that_run(self, world):
+        world.fill(100, id="same")
+        world.start(90)
+
+        assert finding.cancel(world.broker, "same")
+        assert order(world) == []
+
 
 class TestBump:
     @pytest.mark.parametrize("others", [{}, {"member": "m"}, {"member": "n"}, on(host="x")])

@@ -4,7 +4,8 @@ local keys = require('call.keys')
 local tasks = require('records.task')
 local waiting = require('life.waiting')
 
-local MOST_COPIES = 20
+-- It compares the first few, and reads on only while all that it has met are running.
+local COMPARED, MOST_COPIES = 20, 500
 
 local by_id = {}
 
@@ -12,7 +13,10 @@ local by_id = {}
 function by_id.find(ctx, id)
   local refs, waits, runs = redis.call('SRANDMEMBER', keys.copies(ctx, id), MOST_COPIES), nil, nil
   table.insert(refs, 1, id)
-  for _, ref in ipairs(refs) do
+  for at, ref in ipairs(refs) do
+    if waits and at > COMPARED then
+      break
+    end
     local task = tasks.load(ctx, ref)
     if task and waiting.is_waiting(task) then
       waits = waits and waits.due <= task.due and waits or task
