@@ -208,7 +208,9 @@ def test_a_bump_between_pages_hides_no_one(world):
     world.fill(4)
     world.fill(4, member="m")
 
-    found = listed_while(world, 2, lambda tasks: tasks[0].id == "t0" and finding.bump(world.broker, "t4"))
+    found = listed_while(
+        world, 2, lambda tasks: tasks[0].id == "t0" and finding.bump(world.broker, "t4")
+    )
 
     assert sorted(found) == [f"t{number}" for number in range(8)]
 
@@ -221,6 +223,15 @@ def test_bumped_tasks_are_paged_while_they_start(world):
     all_ids = ids(world)
 
     assert listed_while(world, 4, lambda tasks: world.start(len(tasks))) == all_ids
+
+
+def test_a_call_reads_few_large_records_and_sends_no_payload(world):
+    world.fill(100, payload=b"x" * 20_000, kept=8000)
+
+    reply = world.broker.run("list_queued", "q", "", "", "", 100, "")
+
+    assert 0 < len(reply[4::5]) < 50
+    assert not any(b"xxx" in record for record in reply[4::5])
 
 
 def test_paused_and_overdue_work(world):

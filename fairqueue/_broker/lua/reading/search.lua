@@ -3,7 +3,7 @@
 --   most                         how many tasks to give
 --   place                        where to go on from, or '' at first
 -- They return {now, the place to go on from or '' at the end, and for each task: its state, its ref, its
--- record, when it is due, and the place after it}.
+-- record without the payload, when it is due, and the place after it}.
 local tasks = require('records.task')
 
 local call = redis.call
@@ -39,9 +39,10 @@ function search.add_record(s, state, ref, record, due, place)
 end
 
 -- Adds the task if it is wanted. `due` is optional.
-function search.add(s, state, task, place, due)
+function search.add(ctx, s, state, task, place, due)
+  ctx.budget = ctx.budget - #task.tail / 2048
   if search.wants(s, task) and (s.state or state) == state then
-    search.add_record(s, state, task.ref, tasks.pack(task), due or task.due, place)
+    search.add_record(s, state, task.ref, tasks.pack_without_payload(task), due or task.due, place)
   end
 end
 

@@ -63,7 +63,7 @@ local function next_in_strands(ctx, path, block)
   table.sort(found, function(a, b)
     return a.seq < b.seq
   end)
-  ctx.budget = ctx.budget - #found / 16
+  ctx.budget = ctx.budget - #found / 8
   return found
 end
 
@@ -78,7 +78,7 @@ local function visit(ctx, s, row, state, one)
   -- A task that has left a list may have left a gap there.
   local is_here = task and task.state == tasks.QUEUED and task.seq == one.seq
   if is_here and (not one.index or task.lane == row.list) then
-    search.add(s, state, task, table.concat(path, ' '))
+    search.add(ctx, s, state, task, table.concat(path, ' '))
   end
 end
 

@@ -197,6 +197,12 @@ function tasks.pack(task)
   return pack(HEAD, task.state, flags, tries, task.due, task.seq, task.deadline, task.lane) .. task.tail
 end
 
+-- Its record, for a reader that needs none of the payload.
+function tasks.pack_without_payload(task)
+  local record = tasks.pack(task)
+  return sub(record, 1, #record - #task.tail + select(-1, unpack(TAIL, task.tail)) - 1)
+end
+
 local function create(ctx, task, record)
   local ref, number = task.id, ctx.now_us % 1e9
   while call('HSETNX', ctx.keys.tasks, ref, record) == 0 do

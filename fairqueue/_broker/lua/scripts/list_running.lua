@@ -28,7 +28,7 @@ return function(ctx, args)
       local lease, place = workers.load(ctx, id, { field }).leases[field], id .. ' ' .. field
       local task = search.wants(s, lease) and tasks.load(ctx, lease.ref)
       if task then
-        search.add(s, 'running', task, place)
+        search.add(ctx, s, 'running', task, place)
       end
       ctx.budget = ctx.budget - 1
       if search.is_done(ctx, s) then

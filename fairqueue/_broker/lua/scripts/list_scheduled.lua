@@ -30,7 +30,7 @@ return function(ctx, args)
     local task = (s.tenant or tenant) == tenant and tasks.load(ctx, ref)
     if task then
       local state = at > ctx.now and 'scheduled' or lines.state_in(ctx, tenants.peek(ctx, q, tenant))
-      search.add(s, state, task, page[i + 1] .. ' ' .. page[i], at)
+      search.add(ctx, s, state, task, page[i + 1] .. ' ' .. page[i], at)
     end
     if i == 2 * size - 1 or task and search.is_done(ctx, s) then
       return search.finish(s, page[i + 1] .. ' ' .. page[i])
