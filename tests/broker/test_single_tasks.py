@@ -122,6 +122,13 @@ class TestCancel:
         assert finding.cancel(world.broker, "same")
         assert order(world) == []
 
+    def test_a_waiting_copy_is_not_hidden_by_those_that_run(self, world):
+        world.fill(100, id="same")
+        world.start(90)
+
+        assert finding.cancel(world.broker, "same")
+        assert order(world) == []
+
 
 class TestBump:
     @pytest.mark.parametrize("others", [{}, {"member": "m"}, {"member": "n"}, on(host="x")])
@@ -160,6 +167,43 @@ class TestBump:
         finding.bump(world.broker, "t1")
 
         assert order(world) == ["t0", "t1", "later", "plain"]
+
+    @pytest.mark.parametrize("count", [3, 200])
+    def test_one_that_has_fallen_due_keeps_its_place_at_its_key(self, world, count):
+        for number in range(count):
+            world.send(eta=1 + number / 1000, flow={"order": "k"})
+        world.t = 5
+
+        finding.bump(world.broker, f"t{count - 2}")
+        finding.bump(world.broker, "t0")
+
+        assert order(world) == [f"t{number}" for number in range(count)]
+        world.assert_clean()
+
+    def test_bumping_again_and_again_takes_no_room_from_others(self, world):
+        world.configure(queues={"q": {"max_queued": 700}})
+        world.fill(520)
+        for number in [*range(520), *[*range(256, 520)] * 4]:
+            assert finding.bump(world.broker, f"t{number}")
+
+        assert world.send("other") is None
+        assert world.queue()["gaps"] == 0
+
+    def test_a_suspect_goes_before_the_members(self, world):
+        world.configure(acks_late=True, max_deliveries=2)
+        world.send(id="suspect", member="m")
+        world.finish(*world.start(), outcome="lost")
+        world.fill(3, member="n")
+        world.send(id="own")
+        finding.bump(world.broker, "own")
+        (own,) = world.start()
+        world.t += 1
+        world.finish(own)
+
+        finding.bump(world.broker, "suspect")
+
+        assert position(world, "suspect") == 0
+        assert order(world) == ["suspect", "t0", "t1", "t2"]
 
     def test_the_last_bump_is_first_even_from_the_middle_of_a_long_line(self, world):
         world.fill(600)
