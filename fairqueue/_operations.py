@@ -17,6 +17,7 @@ from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
 from fairqueue._transport.server import KombuServer
 from fairqueue.monitoring import _single_task, _why
+from fairqueue.monitoring._arguments import accepts_only_data
 from fairqueue.monitoring._single_task import FoundTask
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._why import Reason
@@ -128,7 +129,9 @@ class Operations(ABC):
             return 0
         queues = self._known_queues(queue)
         revoked = sum(admin.purge(self._broker, one, name) for one in queues)
-        self._report_purge(queues)
+        # A report reads the task's body, which only a worker or a command may unpickle.
+        if accepts_only_data(self._app):
+            self._report_purge(queues)
         return revoked
 
     def retry_dead(self, id: TaskId) -> bool:

@@ -85,10 +85,9 @@ def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...
     if waiting := sum(admin.count_waiting(broker, name, tenant) for name in queues):
         confirm(f"Revoke {counted(waiting, 'waiting task')}{whose}? This cannot be undone.", yes)
     try:
-        if not (waiting or yes):
-            # Nobody has agreed to revoke what comes now. This finishes a purge that was cut off.
-            fq._report_purge(queues)
         revoked = fq.purge(tenant=tenant, queue=queue) if waiting or yes else 0
+        # Also with nothing to revoke, so that a purge that was interrupted can be finished.
+        fq._report_purge(queues)
     except UnreportedPurgeError as error:
         note_change(f"Purged the waiting tasks{whose}")
         raise Failure(str(error)) from None

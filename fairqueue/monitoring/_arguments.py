@@ -13,6 +13,10 @@ from fairqueue._transport import envelope
 _HARMLESS = {"application/json", "application/x-msgpack"}
 
 
+def accepts_only_data(app: Any) -> bool:
+    return _HARMLESS.issuperset(prepare_accept_content(app.conf.accept_content or ["json"]))
+
+
 def contents(
     app: Any, stored: StoredTask, *, may_unpickle: bool = False
 ) -> tuple[dict[str, Any], bytes | None]:

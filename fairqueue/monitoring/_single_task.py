@@ -71,7 +71,8 @@ def _obstacle(task: Standing, around: Surroundings) -> tuple[str, str]:
         wait = Wait(cause="member", tasks=1, member=stored.member)
         return cause, _obstacles.of_member(wait, stored.tenant, around.settings.member_max_running)
     if copy := task.waits_at:
-        known = {copy: state for name, state in around.copies.items() if name == copy.resource}
+        state = around.copies.get(copy.resource)
+        known = {copy: state} if state else {}
         return cause, _obstacles.of_wait(Wait(cause="resource", tasks=1, **copy._asdict()), known)
     return _why.for_slot(stored.queue, around.queue, around.tenant, (task.position or 0) + 1)
 

@@ -248,6 +248,15 @@ class TestCommands:
         assert "args" not in shown
         assert "could run code" in shown["error"]
 
+    def test_only_the_command_unpickles_what_it_purges(self, desk):
+        desk.setup(task_serializer="pickle", accept_content=["pickle", "json"])
+        (result,) = desk.send("acme")
+
+        assert desk.fq.purge(tenant="acme") == 1
+        assert result.state == "PENDING"
+        desk.run("purge", "-t", "acme")
+        assert result.state == "REVOKED"
+
     def test_cancel_and_bump_say_what_they_did(self, desk):
         desk.setup()
         running, doomed, last, urgent = ids(desk.send("acme", 4))
