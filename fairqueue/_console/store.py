@@ -22,7 +22,7 @@ SEARCH_S = 0.12
 SHARED_S = 2.0
 # A slow reading is shared for this many times as long as it took. A search that a page repeats by
 # itself rests for longer, so that ten of them together take under 2% of Redis.
-REST, SEARCH_REST = 40, 500
+REST, SEARCH_REST = 40, 750
 _TIMEOUT_S = 3.0
 
 

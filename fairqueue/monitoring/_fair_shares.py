@@ -16,6 +16,8 @@ from fairqueue.monitoring._words import counted, span
 _OTHERS = ""
 # A share that is this near to what is due, as a part of that, counts as equal.
 _NEAR = 0.15
+# Tasks that have waited this long are a backlog, however little time they need.
+_STANDING_S = 5
 # In place of no time at all, of which nothing could be a part.
 _INSTANT_S = 1e-6
 _WAITS = {
@@ -52,7 +54,8 @@ def obstacle(queue: QueueStats, tenant: TenantStats) -> str | None:
     if tenant.held_by == "pause":
         return "The queue is paused" if queue.paused else "Paused"
     if tenant.held_by:
-        return f"Held by its own rate or quota for {span(tenant.held_for)}"
+        left = f" for {span(tenant.held_for)}" if tenant.held_for >= 1 else ""
+        return f"Held by its own rate or quota{left}"
     if not queue.workers:
         return "No worker serves the queue"
     if tenant.at_max_running:
@@ -81,7 +84,8 @@ def _why(queue: QueueStats, tenant: TenantStats, got: float, due: float, demand:
     if tenant.queued and queue.late == "stalled":
         return "No task is starting in this queue"
     is_above, is_below = got > due * (1 + _NEAR), got < due * (1 - _NEAR)
-    if demand > due * (1 + _NEAR) and tenant.queued:
+    is_standing = tenant.queued > 1 and tenant.oldest_age >= _STANDING_S
+    if is_standing or (tenant.queued and demand > due * (1 + _NEAR)):
         if is_above:
             return "Wants more, and had slots that were spare"
         return (

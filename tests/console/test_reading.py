@@ -76,6 +76,14 @@ def test_what_a_quiet_tenant_leaves_is_due_to_the_others_by_weight(desk):
     assert shares(desk)["small"].why == "Paused"
 
 
+def test_a_small_backlog_that_stands_wants_more(desk):
+    desk.setup()
+    desk.worker(slots=4)
+    desk.send("acme", 42)
+    serve(desk, 10)
+    assert shares(desk)["acme"].why == "Wants more, and gets its share"
+
+
 def test_a_tenant_that_is_refused_is_not_said_to_get_all_that_it_asks_for(desk):
     desk.setup({"defaults": {"quota": "1/month"}})
     desk.worker()
