@@ -1,1 +1,1 @@
-"""`fairqueue demo`: one noisy-neighbour load, on stock Celery and on fairqueue."""
+"""`fairqueue demo`: a comparison with stock Celery, and in `live`, a service for the console."""
