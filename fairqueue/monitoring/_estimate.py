@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from fairqueue._broker.finding import Standing
+from fairqueue._broker.history import Sample
 from fairqueue._broker.names import escape
 from fairqueue._broker.records import Record
 from fairqueue._broker.resource_figures import of_copy
@@ -19,6 +20,8 @@ from fairqueue._policy.units import Rate
 
 # With fewer tasks than this, the scheduler's own running estimate is better than their mean.
 _ENOUGH_TASKS = 5
+# A slot that is really free takes a task sooner than this.
+_PICK_UP_S = 0.5
 
 
 class Surroundings(NamedTuple):
@@ -30,6 +33,8 @@ class Surroundings(NamedTuple):
     queue_record: Record
     tenant_record: Record
     copies: dict[str, CopyState]
+    # The queue's last minute if its workers serve other queues too, and else None.
+    shared_history: list[Sample] | None
 
 
 def _task_seconds(figures: QueueStats | TenantStats, record: Record) -> float:
@@ -39,11 +44,19 @@ def _task_seconds(figures: QueueStats | TenantStats, record: Record) -> float:
     return float(record["estimate_us"]) / 1e6
 
 
-def _open_slots(queue: QueueStats) -> int:
-    return max(1, queue.slots - queue.kept_idle_slots)
+def _open_slots(around: Surroundings) -> tuple[float, int]:
+    """How many slots the queue can count on, and how many of them are free now."""
+    queue, history, line = around.queue, around.shared_history, around.queue_record["main_line"]
+    slots = max(1, queue.slots - queue.kept_idle_slots)
+    free = max(0, slots - queue.running)
+    if history is None or not (free and line and line["count"] and queue.oldest_age > _PICK_UP_S):
+        return slots, free
+    # Work that could start does not, so other queues have the slots that look free.
+    had = [queue.running, *(one.running for one in history if one.oldest_age > _PICK_UP_S)]
+    return min(slots, max(1, sum(had)) / len(had)), 0
 
 
-def _slots_of_tenant(around: Surroundings) -> float:
+def _slots_of_tenant(around: Surroundings, open_slots: float) -> float:
     """How many it gets: by weight among those that wait, or what it has lately had if more."""
     queue, tenant = around.queue, around.tenant
     line = around.queue_record["main_line"] or {"weight": 0, "running": 0}
@@ -51,23 +64,22 @@ def _slots_of_tenant(around: Surroundings) -> float:
     if not around.tenant_record["is_in_main_line"]:
         weight, running = weight + tenant.weight, running + tenant.running
     # Tenants that can start nothing more keep the slots that they have, and want no others.
-    contested = max(1, _open_slots(queue) - max(0, queue.running - running))
+    contested = max(min(1, open_slots), open_slots - max(0, queue.running - running))
     slots = contested * tenant.weight / max(weight, tenant.weight)
     if tenant.recent_served >= _ENOUGH_TASKS and queue.recent_seconds:
-        slots = max(slots, _open_slots(queue) * tenant.recent_seconds / queue.recent_seconds)
+        slots = max(slots, open_slots * tenant.recent_seconds / queue.recent_seconds)
     most = around.settings.max_running
     return float(min(slots, most if isinstance(most, int) else queue.slots) or 1)
 
 
 def _for_slot(task: Standing, around: Surroundings, own_s: float, any_s: float) -> float:
-    queue, position = around.queue, task.position or 0
-    free = 0 if around.tenant.at_max_running else max(0, _open_slots(queue) - queue.running)
-    if task.turn + position < free:
+    (open_slots, free), position = _open_slots(around), task.position or 0
+    if task.turn + position < free and not around.tenant.at_max_running:
         return 0
-    first_turn_s = (task.turn + 1) * any_s / (_open_slots(queue) + 1)
+    first_turn_s = (task.turn + 1) * any_s / (open_slots + 1)
     if around.tenant.at_max_running:
         first_turn_s = own_s / (around.tenant.running + 1)
-    return first_turn_s + position * own_s / _slots_of_tenant(around)
+    return first_turn_s + position * own_s / _slots_of_tenant(around, open_slots)
 
 
 def _for_copies(task: Standing, around: Surroundings, own_s: float) -> Iterator[float]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fairqueue._broker import finding, inspector, records, resource_figures
+from fairqueue._broker import finding, history, inspector, records, resource_figures
 from fairqueue._broker.finding import Standing
 from fairqueue._broker.listing import TaskInfo, fields_of
 from fairqueue._broker.stats import Wait
@@ -35,6 +35,7 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
     if stored.tenant not in queue.tenants:
         return None
     needed = (copy for copy in stored.copies if copy.resource in broker.policy().resources)
+    is_shared = any(stored.queue in one.queues and one.queues[1:] for one in stats.workers)
     return Surroundings(
         queue,
         queue.tenants[stored.tenant],
@@ -42,6 +43,7 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
         records.read_queue(broker, stored.queue),
         records.read_tenants(broker, stored.queue, [stored.tenant])[0],
         {one.resource: resource_figures.read_copy(broker, one, stored.tenant) for one in needed},
+        history.read(broker, stored.queue, 60) if is_shared else None,
     )
 
 

@@ -32,6 +32,7 @@ LOADS = {
         {},
         {"a": (60, 1, {"member": "m"}), "a ": (10, 1, {"member": "n"}), "b": (40, 1, {})},
     ),
+    "a worker on four queues": ({}, {name: (15, 1, {"queue": name}) for name in "abcd"}),
 }
 
 
@@ -53,6 +54,9 @@ def test_nine_in_ten_are_within_a_factor_of_two(world, load):  # noqa: F811
         figures.note_busy(task.stored, took_us := round((world.t - task.at) * 1e6))
         figures.note_end(task.stored, "succeeded", took_us)
         task_id = send(senders[task.id])
+        # A worker takes from its queues in turn.
+        queues.append(queues.pop(0))
+        pool.queues = " ".join(queues)
         if 10 < world.t < 25 and draw.random() < 0.4:
             figures.send(world.broker)
             promised[task_id] = world.t, _single_task.find(watch, task_id).starts_in
@@ -61,9 +65,11 @@ def test_nine_in_ten_are_within_a_factor_of_two(world, load):  # noqa: F811
     for name, (backlog, *_) in tenants.items():
         for _ in range(backlog):
             send(name)
-    leasing.sweep(world.broker, leasing.WorkerInfo("w", "w@test", SLOTS, ["q"], ""), 10**6)
-    pool = Pool(world, SLOTS, ends=replace)
-    play(world, pool, 25)
+    queues = sorted({fields.get("queue", "q") for *_, fields in tenants.values()})
+    info = leasing.WorkerInfo("w", "w@test", SLOTS, list(queues), "")
+    sweeps = [(t, lambda: leasing.sweep(world.broker, info, 10**6)) for t in range(0, 25, 5)]
+    pool = Pool(world, SLOTS, " ".join(queues), ends=replace)
+    play(world, pool, 25, sweeps)
     while promised.keys() - {task.id for task in pool.starts}:
         play(world, pool, world.t + 1)
 
