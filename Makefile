@@ -4,7 +4,7 @@ PYTHON ?= python3
 WORKERS ?= 5
 BIN := .venv/bin
 
-.PHONY: demo test lint docs compat chaos bench
+.PHONY: demo demo-console test lint docs compat chaos bench
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -17,6 +17,9 @@ $(BIN)/python:
 
 demo: .venv/with-demo
 	$(BIN)/fairqueue demo
+
+demo-console: .venv/with-demo
+	$(BIN)/fairqueue demo --console $(ARGS)
 
 test: .venv/with-test
 	$(BIN)/python -m pytest -q -n $(WORKERS) --dist worksteal $(ARGS)
@@ -45,6 +48,8 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.plans
 	$(BIN)/python -m benchmarks.scrape
+	$(BIN)/python -m benchmarks.console
+	$(BIN)/python -m benchmarks.estimates
 	$(BIN)/python -m benchmarks.export
 	$(BIN)/python -m benchmarks.reload
 	$(BIN)/python -m benchmarks.loop
