@@ -158,7 +158,7 @@ def _own_age(queue: QueueStats, tenant: TenantStats) -> str | None:
     return f"That is not late: its own alert_age is {age}."
 
 
-def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason:
+def reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason:
     tenant, subject = queue.tenants[tenant_id], f"In queue {name!r}, {tenant_id!r} has"
     parts = []
     if tenant.queued:
@@ -194,4 +194,4 @@ def _reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reaso
 def reasons(watch: Watch, tenant: str) -> list[Reason]:
     """One for each queue in which the tenant has work, or lately had some."""
     queues = watch.stats(most=1, named=[tenant]).queues
-    return [_reason(watch, name, q, tenant) for name, q in queues.items() if tenant in q.tenants]
+    return [reason(watch, name, q, tenant) for name, q in queues.items() if tenant in q.tenants]
