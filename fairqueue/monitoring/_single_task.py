@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from fairqueue._broker import finding, inspector, records, resource_figures
+from fairqueue._broker import finding, history, inspector, records, resource_figures
 from fairqueue._broker.finding import Standing
 from fairqueue._broker.listing import TaskInfo, fields_of
 from fairqueue._broker.stats import Wait
@@ -35,13 +35,18 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
     if stored.tenant not in queue.tenants:
         return None
     needed = (copy for copy in stored.copies if copy.resource in broker.policy().resources)
+    is_shared = any(stored.queue in one.queues and one.queues[1:] for one in stats.workers)
+    (record,) = records.read_tenants(broker, stored.queue, [stored.tenant])
+    is_lifo = broker.policy()._queue(stored.queue).order == "adaptive_lifo"
     return Surroundings(
         queue,
         queue.tenants[stored.tenant],
         watch.settings(stored.tenant),
         records.read_queue(broker, stored.queue),
-        records.read_tenants(broker, stored.queue, [stored.tenant])[0],
+        record,
         {one.resource: resource_figures.read_copy(broker, one, stored.tenant) for one in needed},
+        history.read(broker, stored.queue, 60) if is_shared else None,
+        is_newest_first=is_lifo and bool(record["above"]),
     )
 
 

@@ -72,6 +72,18 @@ class TestCalls:
         found = desk.fq.find(sent[-1])
         assert (found.state, found.waits_for, found.starts_in) == ("held", "tenant_pause", None)
 
+    def test_there_is_no_estimate_while_the_newest_go_first(self, desk):
+        desk.setup({"queues": {"celery": {"order": "adaptive_lifo", "target_wait": 1}}})
+        sent = ids(desk.send("acme", 9))
+        desk.worker()
+        desk.start()
+        desk.finish()
+        assert desk.fq.find(sent[4]).starts_in > 0
+        desk.now += 3
+
+        assert [task.task_id for task in desk.start()] == sent[-1:]
+        assert desk.fq.find(sent[4]).starts_in is None
+
     def test_each_kind_of_waiting(self, desk):
         desk.setup({"resources": {"host": {"limit": 1}}, "defaults": {"member_max_running": 1}})
         desk.worker(slots=9)
