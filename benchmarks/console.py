@@ -34,6 +34,8 @@ def pages_of(crowd):
         *("", "queues", *(f"queue?name={QUEUE}&range={span}" for span in ("10m", "1h", "24h"))),
         *("tenants", "tenants?list=all", "tenants?list=overridden", "tenants?q=tenant77"),
         *(f"tenant?id={name}" for name in ("long", "team", "hooks", "orders", "tenant77")),
+        f"members?tenant=team&queue={QUEUE}",
+        f"members?tenant=team&queue={QUEUE}&q=nobody",
         *("tasks", *(f"tasks?state={state}" for state in ("queued", "held", "scheduled"))),
         *(f"tasks?tenant={name}" for name in ("long", "team", "hooks", "orders", "tenant77")),
         *("dead", "dead?tenant=tenant77", *NO_MATCH),

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from fairqueue._console.pages import overview, queues, resources, system, tasks, tenants
+from fairqueue._console.pages import members, overview, queues, resources, system, tasks, tenants
 from fairqueue._console.visit import Redirect, View, Visit
 
 PAGES: dict[str, Callable[[Visit], View | Redirect]] = {
@@ -13,6 +13,7 @@ PAGES: dict[str, Callable[[Visit], View | Redirect]] = {
     "queue": queues.queue,
     "tenants": tenants.tenants,
     "tenant": tenants.tenant,
+    "members": members.members,
     "tasks": tasks.tasks,
     "task": tasks.task,
     "dead": tasks.dead,

@@ -13,6 +13,7 @@ VIEWS = {
     "queue?name=celery": "Longest wait",
     "tenants": "of 1,000",
     "tenant?id=acme": "Members in celery",
+    "members?tenant=acme&queue=celery": "ann",
     "tasks?queue=unserved": "stranded",
     "task?id=the-export": "No estimate",
     "dead": "doomed",
