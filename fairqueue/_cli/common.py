@@ -254,7 +254,7 @@ def note_change(what: str) -> None:
         user = getpass.getuser()
     except (KeyError, OSError):  # A container's user may have no name.
         user = "someone"
-    changes.note(session().fq._broker, f"{user} (command line)", what)
+    changes.note(session().fq._broker, f"{user} (command line)", without_passwords(what))
 
 
 def warn(message: str) -> None:

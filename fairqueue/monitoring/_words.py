@@ -10,7 +10,15 @@ from redis import exceptions
 
 from fairqueue._broker.client import UNREACHABLE
 
-_PASSWORDS = re.compile(r"(://[^:/@\s]*:)[^\s;]*(?=@)|(password=)[^&;\s]*", re.IGNORECASE)
+_PASSWORDS = re.compile(
+    r"""
+    # In a login, up to the last @ before the next URL or a password in the query.
+    (://[^:/\s]*:) (?: (?! :// | [?&]\w*(?:password|passwd|pwd)= ) \S )* (?=@)
+    # As a parameter, up to the next one, or to the quote that ends the URL.
+    | ((?:password|passwd|pwd)=) \S*? (?= ;\w+(?:=|://) | (?:['"][)\]},.]*)? (?:[&\s]|$) )
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 _MOST_NAMED = 5
 _STEPS = ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s"))
 

@@ -197,6 +197,31 @@ def test_no_page_shows_a_password_from_a_url(desk, reader):
         assert "hunter2" not in page.html
 
 
+@pytest.mark.parametrize(
+    ("given", "shown"),
+    [
+        ("smtp://bob@corp.test:hunter2@mail.test", "smtp://bob@corp.test:**@mail.test"),
+        ("https://bob:hunter;2@hooks.test/in", "https://bob:**@hooks.test/in"),
+        ("postgres://db:5432/a?password=hun@ter2", "postgres://db:5432/a?password=**"),
+        ("redis://a?password=hunter;2&db=1", "redis://a?password=**&db=1"),
+        ("mssql://db/a?uid=bob&pwd=hunter2", "mssql://db/a?uid=bob&pwd=**"),
+        ("redis://a:1;sentinel://:hunter2@b:2", "redis://a:1;sentinel://:**@b:2"),
+    ],
+)
+def test_a_password_is_hidden_whatever_signs_the_login_has(desk, reader, given, shown):
+    desk.setup()
+    task = desk.tasks.echo.delay(given)
+    assert repr(shown) in reader(show_arguments=True).get("task", id=task.id).text
+
+
+def test_the_log_stores_no_password_from_the_console_or_a_command(desk, reader):
+    desk.setup({"resources": {"host": {"limit": 1}}})
+    key = "https://bob:hunter2@hooks.test"
+    desk.run("resource", "set", "host", "--key", key, "limit=2")
+    reader().post("reset-resource", name="host", key=key)
+    assert ["bob:**@hooks.test" in it.what for it in changes.read(desk.broker, 9)] == [True, True]
+
+
 def test_a_redis_that_is_down_is_named_without_its_password(server):
     server.kill()
     app = Celery(broker=server.url.replace("//", "//bob:hunter2@"))
@@ -252,7 +277,6 @@ import sys
 sys.modules.update(dict.fromkeys(["a2wsgi", "jinja2", "markupsafe", "waitress", "werkzeug"]))
 from celery import Celery
 from fairqueue import FairQueue, _cli
-from fairqueue.monitoring._words import printable
 from fairqueue.web import Console
 try:
     Console(FairQueue(Celery(broker="redis://")), authorize=print)
