@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol
 
 from fairqueue._broker import records, usage
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.names import escape_once, unescape
+from fairqueue._broker.names import escape_once, pattern_for, unescape
 
 _NAMES_A_SEARCH_STEP = 1000
 _CURSOR = re.compile(r"(\d{1,6})\.(\d{1,6})\.([\w.@%-]*)", re.ASCII)
@@ -61,9 +61,7 @@ class _Hash(NamedTuple):
     key: str
 
     def step(self, place: str, count: int, text: str) -> tuple[list[str], str | None]:
-        letters = (f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in escape_once(text))
-        pattern = f"*{''.join(letters)}*" if text.isascii() else "*"
-        scan = ("HSCAN", self.key, _number(place), "MATCH", pattern, "COUNT", count)
+        scan = ("HSCAN", self.key, _number(place), "MATCH", pattern_for(text), "COUNT", count)
         _, (cursor, page) = self.broker.read(scan)
         names = sorted(unescape(name) for name in page[::2] if name != b"*")
         return names, None if cursor == b"0" else cursor.decode()

@@ -28,6 +28,15 @@ def unescape(name: str | bytes) -> str:
     return unquote(text, errors="surrogatepass") if "%" in text else text
 
 
+def pattern_for(text: str) -> str:
+    """A glob that matches at least the escaped names that have `text` in any case.
+
+    It also matches inside an escape, so check each name that it finds.
+    """
+    letters = (f"[{c.lower()}{c.upper()}]" if c.isalpha() else c for c in escape_once(text))
+    return f"*{''.join(letters)}*" if text.isascii() else "*"
+
+
 def owner_name(tenant: str, member: str | None) -> str:
     return f"{escape(tenant)}/{escape_once(member)}" if member else escape(tenant)
 

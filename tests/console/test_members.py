@@ -23,3 +23,12 @@ def test_every_member_with_work_is_listed_and_can_be_searched_for(desk, reader):
         assert viewer.get("members", q=text, **where).texts("tbody td") == row
     assert "No member matches" in viewer.get("members", q="nobody", **where).text
     assert "start from its first page" in viewer.get("members", 400, after="x", **where).text
+
+
+def test_a_search_of_members_ignores_case_and_how_names_are_stored(desk, reader):
+    desk.setup()
+    for name in ("Ann Lee", "room 20", "Émile"):
+        desk.send("acme", member=name)
+    for text, names in {"aNN": ["Ann Lee"], "20": ["room 20"], "émi": ["Émile"]}.items():
+        page = reader().get("members", tenant="acme", queue="celery", q=text)
+        assert page.texts("tbody th") == names
