@@ -119,9 +119,12 @@ class Console:
         body = request.body  # First, since Django cannot give it once a host has read a form.
         call = _calling(request, import_module("asgiref.sync").async_to_sync(_awaited))
         viewer = self._viewer(call, request.method, request.META.get("REMOTE_ADDR"))
+        # A route that does not end in a slash matches its bare prefix, which the site redirects.
+        is_bare = not (page or request.path.endswith("/"))
+        prefix, path = (request.path, "") if is_bare else ("", f"/{page}")
         environ = request.META | {
-            "SCRIPT_NAME": "",
-            "PATH_INFO": f"/{page}".encode().decode("latin-1"),
+            "SCRIPT_NAME": prefix.encode().decode("latin-1"),
+            "PATH_INFO": path.encode().decode("latin-1"),
             "CONTENT_LENGTH": str(len(body)),
             "wsgi.input": io.BytesIO(body),
             "wsgi.url_scheme": request.scheme,

@@ -35,7 +35,7 @@ def fastapi():
     return site
 
 
-def _configure_django(authorize):
+def _configure_django(authorize, route):
     from django.conf import settings
     from django.urls import include, path
 
@@ -51,13 +51,13 @@ def _configure_django(authorize):
         MIDDLEWARE=[f"django.middleware.{name}" for name in middleware],
     )
     console = Console(fq, authorize=authorize, user=lambda request: request.COOKIES["user"])
-    urlpatterns.append(path("ops/queues/", include(console.urls)))
+    urlpatterns.append(path(route, include(console.urls)))
 
 
 def django_wsgi():
     from django.core.wsgi import get_wsgi_application
 
-    _configure_django(lambda request: RIGHTS.get(request.COOKIES.get("user")))
+    _configure_django(lambda request: RIGHTS.get(request.COOKIES.get("user")), "ops/queues/")
     return get_wsgi_application()
 
 
@@ -67,5 +67,5 @@ def django_asgi():
     async def authorize(request):
         return RIGHTS.get(request.COOKIES.get("user"))
 
-    _configure_django(authorize)
+    _configure_django(authorize, "ops/queues")
     return get_asgi_application()
