@@ -41,11 +41,16 @@ def _redirect(request: Request, link: str, status: int = 303) -> Response:
     return redirect(prefix + link.removeprefix(".") if is_known else link, status)
 
 
-def _page_to_return_to(visit: Visit) -> Visit:
-    page, _, query = visit.query.get("back", "").removeprefix("./").partition("?")
+def _following(visit: Visit, link: str) -> Visit:
+    """The same viewer at another page, or at the overview if the link is to none."""
+    page, _, query = link.removeprefix("./").partition("?")
     if page not in PAGES:
         page, query = "", ""
     return replace(visit, page=page, query=parse_query(query))
+
+
+def _page_to_return_to(visit: Visit) -> Visit:
+    return _following(visit, visit.query.get("back", ""))
 
 
 class Site:
@@ -124,7 +129,11 @@ class Site:
 
     def _render(self, visit: Visit, view: View | Redirect) -> Response:
         if isinstance(view, Redirect):
-            return _redirect(visit.request, view.to)
+            if not visit.is_refresh:
+                return _redirect(visit.request, view.to)
+            # To the page's script, a redirect means the host's login.
+            there = _following(visit, view.to)
+            return self._render(there, PAGES[there.page](there))
         request, token = visit.request, safety.token_for(visit.request)
         # A page that refreshes itself must not take the notice that is meant for the next one.
         notice = None if visit.is_refresh else notices.read(request)

@@ -7,7 +7,7 @@ from fairqueue._console.charts import charts
 from fairqueue._console.sharing import SharedReadings
 from fairqueue._console.store import ROWS
 from fairqueue.monitoring._fair_shares import fair_shares
-from tests.console.reader import Reader
+from tests.console.reader import Page, Reader
 from tests.support.servers import script_calls
 
 
@@ -150,6 +150,21 @@ def test_a_search_that_runs_out_of_time_offers_to_keep_looking(desk, reader, mon
     assert "None found so far" in first.text
     assert not first.soup.main.get("data-source")
     assert [it for it in viewer.all_pages("tasks", "tbody .id", name="add") if it] == [[wanted.id]]
+
+
+@pytest.mark.parametrize("page", ["tasks", "dead"])
+def test_a_search_by_task_name_is_not_repeated_unasked(desk, reader, page):
+    desk.setup()
+    assert reader().get(page, tenant="acme").soup.main.get("data-source")
+    assert not reader().get(page, name="add").soup.main.get("data-source")
+
+
+def test_a_refresh_is_never_redirected(desk, reader):
+    """The script takes that for a login page. A search refreshes if Redis was down."""
+    desk.setup()
+    desk.send("acme")
+    answer = reader().client.get("/find?q=acme", headers={"X-Refresh": "1"})
+    assert Page(answer).texts("h1") == ["acme"]
 
 
 def test_empty_lists_say_so(desk, reader):

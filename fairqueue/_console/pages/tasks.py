@@ -13,7 +13,7 @@ from fairqueue._policy.units import MAX_TENANT_BYTES
 from fairqueue.monitoring._arguments import contents
 
 
-def _listed(visit: Visit, state: str | None) -> dict[str, Any]:
+def _listed(visit: Visit, template: str, state: str | None, **more: object) -> View:
     if state not in (None, *listing.STATES):
         raise BadRequest(f"The state is one of {', '.join(listing.STATES)}, not {state!r}.")
     store, query, cursor = visit.store, visit.query, visit.query.get("after", "")
@@ -23,26 +23,26 @@ def _listed(visit: Visit, state: str | None) -> dict[str, Any]:
         lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S),
         rest=SEARCH_REST if visit.is_refresh else REST,
     )
-    return {
+    is_cut_short = bool(page.cursor) and len(page.tasks) < ROWS
+    values = {
         "tasks": page.tasks,
         "cursor": page.cursor,
-        "is_cut_short": bool(page.cursor) and len(page.tasks) < ROWS,
+        "is_cut_short": is_cut_short,
         "wanted": wanted,
         "states": listing.STATES,
         "queues": store.shared("queues", store.watch.queue_names),
         "task_names": sorted(it for it in store.fq._app.tasks if not it.startswith("celery.")),
     }
+    # A search that goes through every task is not repeated unasked.
+    return View(template, values | more, is_live=not (is_cut_short or wanted.name))
 
 
 def tasks(visit: Visit) -> View:
-    values = _listed(visit, visit.query.get("state"))
-    # A search that goes through every task is not repeated unasked.
-    return View("tasks.html", values, is_live=not (values["is_cut_short"] or "name" in visit.query))
+    return _listed(visit, "tasks.html", visit.query.get("state"))
 
 
 def dead(visit: Visit) -> View:
-    values = _listed(visit, "dead") | {"total": admin.count_dead(visit.store.broker)}
-    return View("dead.html", values, is_live=not values["is_cut_short"])
+    return _listed(visit, "dead.html", "dead", total=admin.count_dead(visit.store.broker))
 
 
 def _arguments(store: Store, task_id: str) -> dict[str, Any]:
