@@ -107,8 +107,10 @@ def revoke(broker: Broker, task_ids: Sequence[str]) -> None:
         at += done
 
 
-def count_dead(broker: Broker) -> int:
-    return int(broker.read(("ZCARD", broker.keys.dead_times))[1])
+def count_dead(broker: Broker, until_ms: int | None = None) -> int:
+    """All, or those that died up to that time."""
+    until = "+inf" if until_ms is None else until_ms
+    return int(broker.read(("ZCOUNT", broker.keys.dead_times, "-inf", until))[1])
 
 
 def read_dead(broker: Broker, dead_id: str) -> DeadTask | None:
@@ -128,7 +130,7 @@ def list_dead(broker: Broker, most: int | None = None) -> Iterator[DeadTask]:
 
 def dead_ids(broker: Broker, until_ms: int) -> list[str]:
     """Of those that died up to that time, the oldest first."""
-    _, count = broker.read(("ZCOUNT", broker.keys.dead_times, "-inf", until_ms))
+    count = count_dead(broker, until_ms)
     pages = (
         broker.read(("ZRANGE", broker.keys.dead_times, at, min(at + 1000, count) - 1))[1]
         for at in range(0, count, 1000)

@@ -111,7 +111,7 @@ def _dead_ids(visit: Visit) -> list[str]:
 def _asking_of_dead(verb: str, detail: str) -> Callable[[Visit], Question]:
     def ask(visit: Visit) -> Question:
         now_ms = round(visit.now * 1000)
-        if not (count := len(admin.dead_ids(visit.store.broker, now_ms))):
+        if not (count := admin.count_dead(visit.store.broker, now_ms)):
             return Question(f"There is nothing to {verb.lower()}", "No task is dead.", None)
         title = f"{verb} {counted(count, 'dead task')}?"
         return Question(title, detail, f"{verb} {counted(count, 'task')}", now_ms)
