@@ -10,8 +10,8 @@ from tests.support.virtual import World
 
 pytestmark = [pytest.mark.real_redis, pytest.mark.short]
 LAYERS = [
-    "call", "records", "resources", "limits", "fairness", "flow", "life", "upkeep", "upgrade",
-    "scripts",
+    "call", "records", "resources", "limits", "fairness", "flow", "life", "reading", "upkeep",
+    "upgrade", "scripts",
 ]  # fmt: skip
 
 

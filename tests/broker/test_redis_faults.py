@@ -142,7 +142,7 @@ KINDS = [
     "workers", "q:q:members:team", "q:q:members:*:ranks", "q:q:members:*:expiry",
     "q:q:members:*:debtors", "q:q:lane:team:members", "q:q:lane:team:h:member", "q:q:lane:team/*",
     "q:q:own-oldest", "q:q:late-at", "q:q:claim:*", "q:q:slots", "q:q:slot-times", "ledgers",
-    "usage:*", "usage-months",
+    "usage:*", "usage-months", "q:q:history", "q:q:long-history",
 ]  # fmt: skip
 
 

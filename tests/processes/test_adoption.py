@@ -28,6 +28,10 @@ def test_a_rollout_runs_old_and_new_work_once(fleet):
     fleet.starts(5)
     fair_worker = fleet.worker(slots=2)
     ids = [tasks.work.delay("new", 0.005).id for _ in range(50)]
+    # Stopped in the middle of a task, stock Celery may lose its acknowledgement and run it twice.
+    fleet.app.control.cancel_consumer("celery", destination=[stock_worker.name], reply=True)
+    wait_for(lambda: "Canceling queue" in stock_worker.log)
+    wait_for(lambda: not fleet.redis.hlen("unacked"))
     assert stock_worker.stop() == 0
     fleet.starts(10, worker=fair_worker.name, args="['old', 0.005]")
     fleet.release("producer")
