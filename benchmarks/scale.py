@@ -33,7 +33,7 @@ class Scheduler:
     """The real scripts on a server of their own, driven by simulated workers."""
 
     def __init__(self, server):
-        self.redis = redis.Redis.from_url(server.url)
+        self.redis = redis.Redis.from_url(server.url, socket_timeout=120)  # For a large flush.
         self.redis.flushall()
         client = Client(PoolServer(self.redis.connection_pool))
         self.broker = Broker(client, lambda: POLICY)
