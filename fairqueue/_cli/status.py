@@ -20,6 +20,7 @@ from fairqueue._cli.common import (
 from fairqueue._cli.tasks import as_fields, whose
 from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import EXIT_CODES, findings
+from fairqueue.monitoring._outcome import outcome
 from fairqueue.monitoring._shares import recent_shares
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import printable
@@ -103,6 +104,8 @@ def why(name: str, as_json: bool) -> None:
             click.echo(f"This is {whose(task)}.\n{task.message}")
     elif as_json:
         print_json({"tenant": name, "queues": [reason._asdict() for reason in found]})
+    elif not found and (ended := outcome(fq._app, name)).state:
+        click.echo(f"Task {name!r} has ended. {ended.message}")
     else:
         nothing = (
             f"Tenant {name!r} has no work in any queue, and had none lately. "

@@ -26,6 +26,7 @@ from fairqueue._cli.common import (
     valid_tenant,
 )
 from fairqueue.monitoring._arguments import contents
+from fairqueue.monitoring._outcome import outcome
 from fairqueue.monitoring._words import printable, span
 
 _PAGE = 500
@@ -39,8 +40,8 @@ def as_fields(task: TaskInfo) -> dict[str, Any]:
     return values | {name: it.strftime("%Y-%m-%dT%H:%M:%SZ") for name, it in times.items()}
 
 
-def _absent(task_id: str) -> str:
-    return f"The store has no task {task_id!r}. It has ended, or was never sent to a fair queue."
+def _absent(fq: FairQueue, task_id: str) -> str:
+    return f"The store has no task {task_id!r}. {outcome(fq._app, task_id).message}"
 
 
 def _when(task: TaskInfo) -> str:
@@ -118,7 +119,7 @@ def show(task_id: str, arguments: bool, as_json: bool) -> None:
     """Show a task's place in line, what it waits for, and its expected start."""
     fq = fair_queue_for_reading()
     if not (task := fq.find(task_id)):
-        raise Failure(_absent(task_id))
+        raise Failure(_absent(fq, task_id))
     fields = as_fields(task)
     if arguments and (stored := finding.read_stored(fq._broker, task_id)):
         fields |= contents(fq._app, stored)[0]
@@ -135,7 +136,7 @@ def show(task_id: str, arguments: bool, as_json: bool) -> None:
 
 def _why_not(fq: FairQueue, task_id: str) -> str:
     if not (task := finding.find(fq._broker, task_id)):
-        return _absent(task_id)
+        return _absent(fq, task_id)
     if task.state == "dead":
         return f"Task {task_id!r} is dead; see `fairqueue dead`."
     return f"Task {task_id!r} has started. Only a waiting task can be cancelled or bumped."

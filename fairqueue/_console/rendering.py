@@ -56,6 +56,7 @@ TEMPLATES.filters.update(
     setting=words.setting,
     span=span,
     tone=words.tone,
+    with_edges=words.with_edges,
 )
 TEMPLATES.tests.update(secret=words.has_password, without_worker=lacks_worker)
 

@@ -33,6 +33,11 @@ def has_password(name: object) -> bool:
     return isinstance(name, str) and without_passwords(name) != name
 
 
+def with_edges(name: str) -> str:
+    """A page drops the spaces at a name's ends, and " acme" would pass for "acme"."""
+    return re.sub(r"^ | $", "␣", name)
+
+
 def prose(message: str) -> Markup:
     """A message of the command line's, with its lines kept and its commands set as code."""
     lines = (escape(as_text(line.strip())) for line in message.split("\n"))

@@ -13,6 +13,10 @@ from fairqueue._transport import envelope
 _HARMLESS = {"application/json", "application/x-msgpack"}
 
 
+def is_plain_data(content_type: str) -> bool:
+    return content_type in _HARMLESS
+
+
 def accepts_only_data(app: Any) -> bool:
     return _HARMLESS.issuperset(prepare_accept_content(app.conf.accept_content or ["json"]))
 
@@ -26,7 +30,7 @@ def contents(
     try:
         message = envelope.unpack(stored)
         fields["content_type"], raw = message["content-type"], message["body"]
-        if not (may_unpickle or fields["content_type"] in _HARMLESS):
+        if not (may_unpickle or is_plain_data(fields["content_type"])):
             return fields | {"error": "decoding this content type could run code"}, raw
         # To kombu None means anything, and this process must not unpickle more than a worker.
         body = envelope.decode_body(

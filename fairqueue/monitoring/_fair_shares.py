@@ -54,7 +54,7 @@ def obstacle(queue: QueueStats, tenant: TenantStats) -> str | None:
     if tenant.held_by == "pause":
         return "The queue is paused" if queue.paused else "Paused"
     if tenant.held_by:
-        left = f" for {span(tenant.held_for)}" if tenant.held_for >= 1 else ""
+        left = f" for another {span(tenant.held_for)}" if tenant.held_for >= 1 else ""
         return f"Held by its own rate or quota{left}"
     if not queue.workers:
         return "No worker serves the queue"
@@ -68,6 +68,11 @@ def obstacle(queue: QueueStats, tenant: TenantStats) -> str | None:
         return _WAITS[wait.cause]
     key = f", key {wait.key}" if wait.key else ""
     return f"Waits for resource {wait.resource}{key}" if wait.resource else "Waits for resources"
+
+
+def urgency(tenant: TenantStats) -> tuple[bool, bool]:
+    """Sorts the late first, and then those whose work stands, which may have had no time at all."""
+    return not tenant.late, not (tenant.held or tenant.oldest_age >= _STANDING_S)
 
 
 def _backlog_s(queue: QueueStats, tenant: TenantStats) -> float:
@@ -119,7 +124,7 @@ def _unlisted_weight(broker: Broker, name: str, queue: QueueStats) -> float:
 
 
 def fair_shares(broker: Broker, name: str, queue: QueueStats) -> list[Share]:
-    """For each listed tenant: the late first, and then those that got or are due the most.
+    """For each listed tenant: by `urgency`, and then those that got or are due the most.
 
     A tenant asks for the time that it got, and what its backlog could use. So one that sends in
     small bursts is not said to be due a whole share whenever a burst is waiting.
@@ -137,4 +142,8 @@ def fair_shares(broker: Broker, name: str, queue: QueueStats) -> list[Share]:
         Share(one, it, got[one], due[one], _why(queue, it, got[one], due[one], demands[one]))
         for one, it in tenants.items()
     )
-    return sorted(shares, key=lambda it: (not it.figures.late, -max(it.got, it.due), it.tenant))
+
+    def place(it: Share) -> tuple[bool, bool, float, int, str]:
+        return *urgency(it.figures), -max(it.got, it.due), -it.figures.queued, it.tenant
+
+    return sorted(shares, key=place)

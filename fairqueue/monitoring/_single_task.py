@@ -109,6 +109,8 @@ def _describe(watch: Watch, task: Standing) -> FoundTask | None:
         return None
     (waits_for, words), seconds = _obstacle(task, around), starts_in(task, around)
     message = f"{_place(task)}It waits for {words} {_forecast(task, seconds)}"
+    if 0 < task.stored.deadline_ms < task.now_ms:
+        seconds, message = None, "Its deadline has passed, so it will expire without running."
     return FoundTask(
         **fields, position=task.position, waits_for=waits_for, starts_in=seconds, message=message
     )

@@ -67,8 +67,10 @@ def for_slot(name: str, queue: QueueStats, tenant: TenantStats, tasks: int) -> t
         return "stalled", f"a slot: {stall}.{kept}"
     others = queue.waiting_tenants - 1
     rivals = f"{counted(others, 'other tenant')} waiting" if others > 0 else "nobody else waiting"
-    using = f"{tenant.running:,} of {queue.slots:,}"
-    share = f"it is using {using}, at weight {tenant.weight:g}, with {rivals}."
+    busy = f"{min(queue.running, queue.slots):,} of {counted(queue.slots, 'slot')}"
+    busy += " is busy" if queue.slots == 1 else " are busy"
+    own = f"the tenant has {tenant.running:,}, at weight {tenant.weight:g}"
+    share = f"{busy}, and {own}, with {rivals}."
     if kept:
         return "kept_slots", f"a slot that is not kept: {share}{kept}"
     if tasks > queue.slots:

@@ -30,7 +30,8 @@ def test_a_flood_waits_while_slots_are_kept(desk):
     assert desk.why("flood") == (
         "kept_slots",
         "In queue 'celery', 'flood' has 7 tasks (the oldest for 3s) waiting for a slot that is not "
-        "kept: it is using 2 of 4, at weight 1, with nobody else waiting. 2 slots are kept free: "
+        "kept: 2 of 4 slots are busy, and the tenant has 2, at weight 1, "
+        "with nobody else waiting. 2 slots are kept free: "
         "2 for plan 'pro'.",
     )
     assert "Slots kept in celery: 2 for plan 'pro'; 2 idle for that now" in status(desk)

@@ -41,7 +41,7 @@ def test_the_first_screen_says_whether_anything_is_late_for_whom_and_why(desk, r
     desk.start()
     (verdict,) = viewer.get().texts("#verdict.warn")
     assert verdict.startswith("Work is late for acme A task of acme has waited 1m10s in queue")
-    assert "It has 4 tasks (the oldest for 1m10s) waiting for slots, behind its own" in verdict
+    assert "acme has 4 tasks (the oldest for 1m10s) waiting for slots, behind its own" in verdict
 
     desk.send("globex", 5)
     desk.now += 61
@@ -193,7 +193,7 @@ def test_empty_lists_say_so(desk, reader):
         ("/tenant?id=" + "x" * 300, 400, "at most 256 bytes"),
         ("/tenant?id=%ff", 400, "cannot be read as UTF-8"),
         ("/resource?name=llm", 404, "no [resources.llm]"),
-        ("/task?id=gone", 404, "may have finished"),
+        ("/task?id=gone", 404, "has no outcome for it"),
         ("/find?q=gone", 404, "No such task or tenant"),
         ("/purge", 400, "neither a tenant nor a queue"),
         ("/tasks/1/x", 404, "no such page"),

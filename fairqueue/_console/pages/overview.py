@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -11,9 +12,9 @@ from fairqueue._console.pages import queues
 from fairqueue._console.visit import View, Visit, url
 from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import lacks_worker
-from fairqueue.monitoring._words import counted
+from fairqueue.monitoring._words import counted, listed
 
-_QUEUES, _TROUBLES, _SHARED_QUEUES, _TENANTS = 8, 3, 2, 6
+_QUEUES, _NOTES, _TROUBLES, _SHARED_QUEUES, _TENANTS = 8, 8, 3, 2, 6
 
 
 class Note(NamedTuple):
@@ -48,6 +49,19 @@ def _nearest_to_late(stats: Stats) -> str | None:
     return max(parts, key=parts.__getitem__, default=None)
 
 
+def _paused_tenants(stats: Stats) -> Iterator[Note]:
+    held: Counter[str] = Counter()
+    for queue in stats.queues.values():
+        for name, tenant in queue.tenants.items():
+            if tenant.held_by == "pause" and tenant.held and not queue.paused:
+                held[name] += tenant.held
+    if held:
+        names = listed(repr(name) for name, _ in held.most_common())
+        subject = f"Tenant {names} is" if len(held) == 1 else f"Tenants {names} are"
+        message = f"{subject} paused, with {counted(held.total(), 'task')} waiting."
+        yield Note(message, "See paused tenants", url("tenants", list="overridden"))
+
+
 def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
     """What is not lateness, but may need someone."""
     store = visit.store
@@ -55,6 +69,7 @@ def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
         yield Note(
             f"The dead list has {counted(stats.dead, 'task')}.", "See dead tasks", url("dead")
         )
+    yield from _paused_tenants(stats)
     unserved = tuple(name for name, queue in stats.queues.items() if not queue.workers)
     stock = store.shared(("stock", unserved), lambda: store.watch.stock_tasks(unserved))
     for name, queue in stats.queues.items():
@@ -86,6 +101,7 @@ def overview(visit: Visit) -> View:
     troubled = [name for name in ranked if queues.is_troubled(stats.queues[name])]
     active = [name for name in ranked if stats.queues[name].tenants]
     tone, headline = _headline(stats)
+    notes = list(_notes(visit, stats))
     values = {
         "stats": stats,
         "tone": tone,
@@ -93,7 +109,8 @@ def overview(visit: Visit) -> View:
         "nearest": _nearest_to_late(stats),
         "troubles": [queues.trouble(visit, stats, name) for name in troubled[:_TROUBLES]],
         "more_troubles": len(troubled[_TROUBLES:]),
-        "notes": list(_notes(visit, stats))[:_QUEUES],
+        "notes": notes[:_NOTES],
+        "more_notes": len(notes[_NOTES:]),
         "names": ranked[:_QUEUES],
         "shares": {
             name: visit.store.shares(name, stats.queues[name])[:_TENANTS]

@@ -54,7 +54,7 @@ def trouble(visit: Visit, stats: Stats, name: str) -> Trouble:
     elif worst and worst in queue.tenants:
         key = ("why", name, worst)
         told = store.shared(key, lambda: _why.reason(store.watch, name, queue, worst)).message
-        why = told.replace(f"In queue {name!r}, {worst!r} has", "It has", 1)
+        why = told.replace(f"In queue {name!r}, {worst!r} has", f"{worst} has", 1)
     others = [tenant for tenant, it in queue.tenants.items() if it.late and tenant != worst]
     return Trouble(name, queue, others, why)
 

@@ -11,18 +11,31 @@ from fairqueue._console.store import REST, ROWS, SEARCH_REST, SEARCH_S, Store
 from fairqueue._console.visit import Redirect, View, Visit, url
 from fairqueue._policy.units import MAX_TENANT_BYTES
 from fairqueue.monitoring._arguments import contents
+from fairqueue.monitoring._outcome import Outcome, outcome
+
+
+def _whole_name(name: str | None, names: list[str]) -> str | None:
+    """A name such as "export" stands for "tasks.export", if for no other task."""
+    longer = [one for one in names if one.endswith(f".{name}")]
+    return longer[0] if name and name not in names and len(longer) == 1 else name
+
+
+def search(visit: Visit, wanted: listing.Wanted, cursor: str = "") -> listing.Page:
+    return visit.store.shared(
+        (wanted, cursor),
+        lambda: listing.page(visit.store.broker, wanted, ROWS, cursor, SEARCH_S),
+        rest=SEARCH_REST if visit.is_refresh else REST,
+    )
 
 
 def _listed(visit: Visit, template: str, state: str | None, **more: object) -> View:
     if state not in (None, *listing.STATES):
         raise BadRequest(f"The state is one of {', '.join(listing.STATES)}, not {state!r}.")
     store, query, cursor = visit.store, visit.query, visit.query.get("after", "")
-    wanted = listing.Wanted(visit.tenant(), query.get("queue"), state, query.get("name"))
-    page = store.shared(
-        (wanted, cursor),
-        lambda: listing.page(store.broker, wanted, ROWS, cursor, SEARCH_S),
-        rest=SEARCH_REST if visit.is_refresh else REST,
-    )
+    names = sorted(it for it in store.fq._app.tasks if not it.startswith("celery."))
+    name = _whole_name(query.get("name"), names)
+    wanted = listing.Wanted(visit.tenant(), query.get("queue"), state, name)
+    page = search(visit, wanted, cursor)
     is_cut_short = bool(page.cursor) and len(page.tasks) < ROWS
     values = {
         "tasks": page.tasks,
@@ -31,7 +44,7 @@ def _listed(visit: Visit, template: str, state: str | None, **more: object) -> V
         "wanted": wanted,
         "states": listing.STATES,
         "queues": store.shared("queues", store.watch.queue_names),
-        "task_names": sorted(it for it in store.fq._app.tasks if not it.startswith("celery.")),
+        "task_names": names,
     }
     # A search that goes through every task is not repeated unasked.
     return View(template, values | more, is_live=not (is_cut_short or wanted.name))
@@ -58,11 +71,17 @@ def _death(store: Store, task_id: str) -> dict[str, Any] | None:
     return {"reason": dead.reason, "losses": dead.stored.tries} if dead else None
 
 
+def _outcome(store: Store, task_id: str) -> Outcome:
+    return store.shared(("outcome", task_id), lambda: outcome(store.fq._app, task_id))
+
+
 def task(visit: Visit) -> View:
     store, task_id = visit.store, visit.required("id")
     found = store.shared(("task", task_id), lambda: store.fq.find(task_id))
     if not found:
-        return View("no_task.html", {"id": task_id}, status=404)
+        ended = _outcome(store, task_id)
+        status = 200 if ended.state else 404
+        return View("no_task.html", {"id": task_id, "outcome": ended}, status=status)
     arguments = None
     if visit.show_arguments:
         arguments = store.shared(("arguments", task_id), lambda: _arguments(store, task_id), 30)
@@ -83,4 +102,6 @@ def find(visit: Visit) -> Redirect | View:
             return Redirect(url("tenant", id=text))
         if directory.page(broker, text, 1, "", SEARCH_S / 2).tenants:
             return Redirect(url("tenants", q=text))
-    return View("no_task.html", {"id": text}, is_live=False, status=404)
+    if (ended := _outcome(visit.store, text)).state:
+        return Redirect(url("task", id=text))
+    return View("no_task.html", {"id": text, "outcome": ended}, is_live=False, status=404)

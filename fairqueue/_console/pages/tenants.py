@@ -7,16 +7,17 @@ from typing import Any, NamedTuple
 
 from werkzeug.exceptions import BadRequest
 
-from fairqueue._broker import admin, directory, policies, usage
+from fairqueue._broker import admin, directory, listing, policies, usage
 from fairqueue._broker.stats import Stats
 from fairqueue._console.pages.settings import Setting, given, settings
+from fairqueue._console.pages.tasks import search
 from fairqueue._console.store import ROWS, SEARCH_S, Store
 from fairqueue._console.visit import View, Visit
 from fairqueue._console.words import tone
 from fairqueue._policy import units
 from fairqueue._policy.model import BUILT_IN, TenantPolicy
 from fairqueue.monitoring import _why
-from fairqueue.monitoring._fair_shares import fair_shares, obstacle
+from fairqueue.monitoring._fair_shares import fair_shares, obstacle, urgency
 
 _LISTS = {"active": "Active now", "all": "All", "overridden": "Overridden or paused"}
 # For what changes slowly, or costs a call for each row.
@@ -68,9 +69,9 @@ def _rows(store: Store, names: Sequence[str], stats: Stats) -> list[Row]:
 
 
 def _active(stats: Stats) -> list[str]:
-    """The late, and then those that have had the most time."""
+    """The late, those that have a backlog, and then those that have had the most time."""
     found = [pair for queue in stats.queues.values() for pair in queue.tenants.items()]
-    found.sort(key=lambda it: (not it[1].late, -it[1].recent_seconds, it[0]))
+    found.sort(key=lambda it: (*urgency(it[1]), -it[1].recent_seconds, it[0]))
     return list(dict.fromkeys(name for name, _ in found))
 
 
@@ -150,4 +151,7 @@ def _read_tenant(store: Store, name: str) -> dict[str, Any]:
 def tenant(visit: Visit) -> View:
     units.parse_tenant(name := visit.required("id"))
     values = visit.store.shared(("tenant", name), lambda: _read_tenant(visit.store, name))
-    return View("tenant.html", values)
+    dead = listing.Page([], None)
+    if visit.store.stats().dead:
+        dead = search(visit, listing.Wanted(name, state="dead"))
+    return View("tenant.html", values | {"dead": dead})

@@ -75,6 +75,7 @@ function showStale(reason) {
   const text = reason && `${reason} This page is as it was at ${updatedAt.toLocaleTimeString()}.`;
   if (stale.textContent !== text) stale.textContent = text;
   document.body.classList.toggle("is-stale", Boolean(reason));
+  if (isOn()) toggle.textContent = reason ? "Stale" : "Live";
 }
 
 async function refresh() {

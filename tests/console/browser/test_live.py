@@ -98,6 +98,8 @@ def test_a_page_outlasts_an_outage_of_redis(server, watch):
         server.kill()
         refresh(page)
         expect(page.get_by_role("alert")).to_contain_text("Cannot reach Redis at")
+        expect(page.locator("#live")).to_have_text("Stale")
+        expect(page.locator("#content")).to_have_css("filter", "grayscale(1)")
         opened_then = watch("tasks", base_url=url)
         expect(opened_then.locator("h1")).to_have_text("Redis is not answering")
 
