@@ -1,13 +1,14 @@
 -- The short way for the commonest publish under load: one task, due now, that joins the back of a lane
 -- which has others, far from any limit. That changes no index, so it only adds to the records' counts.
 --
--- It declines everything else before it writes, and `scripts/enqueue.lua` then goes the whole way. So a
+-- It declines everything else before it writes, and `life/publishing.lua` then goes the whole way. So a
 -- feature that this knows nothing of needs only a reason here to decline. A test holds that the two
 -- ways store the same.
 local keys = require('call.keys')
 local packing = require('call.packing')
 local rules = require('call.rules')
 local util = require('call.util')
+local lane_records = require('records.lane')
 local member_records = require('records.member')
 local queues = require('records.queue')
 local senders = require('records.sender')
@@ -15,7 +16,6 @@ local tasks = require('records.task')
 local tenants = require('records.tenant')
 local usage = require('records.usage')
 local allowance = require('limits.allowance')
-local lanes = require('life.lanes')
 
 local call = redis.call
 
@@ -80,7 +80,7 @@ function appending.try(ctx, sender, number, skew, request, overflow)
   if meters then
     allowance.spend(meters, cost)
   end
-  call('RPUSH', keys.lane(key, owner, lane), packing.pack(lanes.ELEMENT, ctx.now, seq, deadline, id))
+  call('RPUSH', keys.lane(key, owner, lane), packing.pack(lane_records.ELEMENT, ctx.now, seq, deadline, id))
   call('HSET', key, queues.FIELD, queue_record, tenant, tenant_record)
   if member then
     call('HSET', unpack(of_member))

@@ -6,6 +6,7 @@
 -- which is skipped when it reaches an end.
 local keys = require('call.keys')
 local packing = require('call.packing')
+local lane_records = require('records.lane')
 local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
@@ -17,12 +18,11 @@ local strands = require('flow.strands')
 local call, unpack, adjust = redis.call, packing.unpack, tenants.adjust
 local is_of_strands, is_of_members = tenants.is_lane_of_strands, tenants.is_lane_of_members
 
--- An element of a list: due, seq, deadline, ref.
-local ELEMENT = '<ddds'
+local ELEMENT = lane_records.ELEMENT
 -- How far from an end of a list a task is looked for, or put back.
 local NEAR = 256
 
-local lanes = { ELEMENT = ELEMENT }
+local lanes = {}
 
 local function element_of(task)
   return packing.pack(ELEMENT, task.due, task.seq, task.deadline, task.ref)

@@ -4,6 +4,7 @@
 -- Any other lane is a row by itself. Nothing here writes.
 local keys = require('call.keys')
 local packing = require('call.packing')
+local lane_records = require('records.lane')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
 local member_choice = require('fairness.member_choice')
@@ -90,7 +91,7 @@ local function count_before(key, task, goes_before)
   local low, high, other = 0, call('LLEN', key), {}
   while low < high do
     local middle = math.floor((low + high) / 2)
-    other.due, other.seq = packing.unpack(lanes.ELEMENT, call('LINDEX', key, middle))
+    other.due, other.seq = packing.unpack(lane_records.ELEMENT, call('LINDEX', key, middle))
     if goes_before(other, task) then
       low = middle + 1
     else
@@ -106,7 +107,7 @@ end
 
 -- A task's index in a list, and true; or about where it would be. `hint` is optional: where it last was.
 function lines.index_in(key, lane, task, hint)
-  local element = packing.pack(lanes.ELEMENT, task.due, task.seq, task.deadline, task.ref)
+  local element = packing.pack(lane_records.ELEMENT, task.due, task.seq, task.deadline, task.ref)
   local index = hint and call('LINDEX', key, hint) == element and hint
     or call('LPOS', key, element, 'MAXLEN', NEAR_END)
     or call('LPOS', key, element, 'RANK', '-1', 'MAXLEN', NEAR_END)

@@ -6,11 +6,11 @@
 -- Workers go on between two calls, so no word is a rank in a set whose order they change.
 local keys = require('call.keys')
 local packing = require('call.packing')
+local lane_records = require('records.lane')
 local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
-local lanes = require('life.lanes')
 local lines = require('reading.lines')
 local search = require('reading.search')
 
@@ -42,7 +42,7 @@ local function next_in_list(path, key, lane)
   end
   for at, element in ipairs(call('LRANGE', key, from, from + CHUNK - 1)) do
     local one = { index = from + at - 1 }
-    one.due, one.seq, one.deadline, one.ref = packing.unpack(lanes.ELEMENT, element)
+    one.due, one.seq, one.deadline, one.ref = packing.unpack(lane_records.ELEMENT, element)
     found[at] = one
   end
   return found

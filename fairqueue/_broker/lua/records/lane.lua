@@ -9,7 +9,8 @@ local pack, unpack, sub = packing.pack, packing.unpack, string.sub
 -- name, its tasks, the entries that revoked tasks left in it, and its head's due, seq and deadline
 local FORMAT, NUMBERS_SIZE = '<sddddd', 5 * 8
 
-local lane_records = {}
+-- An element of a lane's list: due, seq, deadline, ref.
+local lane_records = { ELEMENT = '<ddds' }
 
 function lane_records.parse_into(lanes, stored, at)
   while at <= #stored do
