@@ -1,7 +1,6 @@
 """A tenant's or a plan's own `alert_age`, in the stats, the commands and the metrics."""
 
 import math
-from datetime import datetime, timezone
 
 import pytest
 
@@ -59,7 +58,7 @@ def test_never_is_not_late_even_in_a_queue_that_does_not_move(desk):
 @pytest.mark.parametrize(("tenant", "age"), [("free", 10), ("batch", 10), ("pro", 3)])
 def test_no_own_age_puts_off_the_page_for_no_worker(desk, tenant, age, delay):
     desk.setup(POLICY)
-    desk.send(tenant, eta=datetime.fromtimestamp(desk.now + delay, timezone.utc) if delay else None)
+    desk.send(tenant, countdown=delay or None)
     desk.now += delay + age - 1
     assert_verdict(desk, 0, None)
     desk.now += 1
