@@ -152,8 +152,9 @@ def test_refused_means_nothing_happened(fleet, size):
     members = [tasks.work.s("acme") for _ in range(size)]
     stock = tasks.echo.s().set(queue="old")
     for publish in [members[0].delay] if size == 1 else [chord([stock, *members], tasks.total.s())]:
-        with pytest.raises(QueueFull if size == 1 else CostTooHigh):
+        with pytest.raises(QueueFull if size == 1 else CostTooHigh) as _kept:
             publish()
+    # The kept error keeps the results alive, so it is not their finalizers that unsubscribe.
     wait_for(lambda: not fleet.redis.pubsub_channels())
     own = ("rule", "queues", "busy", "q:celery:refused", "usage")
     bookkeeping = ("_kombu", "{fq}:meta", *(f"{{fq}}:2:{name}" for name in own))

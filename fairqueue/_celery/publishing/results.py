@@ -126,9 +126,13 @@ class PendingResults:
 
     def undo(self) -> None:
         """After a refusal."""
+        backend = self._backend
+        if subscribed := getattr(self._consumer, "subscribed_to", None):
+            # A chord subscribes to its members before they are withheld, so ours may not be all.
+            keys = map(backend.get_key_for_task, self._wanted)
+            self._subscribed = [key for key in keys if key in subscribed]
         self.forget()
         hooks.tell_pubsub(self._consumer, "unsubscribe", self._subscribed)
-        backend = self._backend
         for group_id in self._chords:
             with contextlib.suppress(NotImplementedError, AttributeError):
                 backend.delete_group(group_id)
