@@ -45,7 +45,9 @@ LASTING = (
     "_kombu.", "celery-task-meta-", "{fq}:meta", "{fq}:workers", "{fq}:dead", "{fq}:2:queues",
     "{fq}:2:rule", "{fq}:2:senders", "{fq}:2:lease", "{fq}:2:usage", "{fq}:quota:",
 )  # fmt: skip
-OF_A_QUEUE = re.compile(r"\{fq\}:2:q:\w+(:counts|:wake|:(served|busy|refused):\d+)?$")
+OF_A_QUEUE = re.compile(
+    r"\{fq\}:2:q:\w+(:counts|:wake|:(long-)?history|:(served|busy|refused):\d+)?$"
+)
 # A run that had none of one of these has not tested usage.
 MUST_HAPPEN = (
     "charged retries", "free retries", "settled on a later day", "refund_on on a later day",
