@@ -83,15 +83,18 @@ def test_a_queue_is_swept_as_often_for_many_workers_as_for_one(world, most_comma
     assert swept == 4
 
 
-def test_a_full_worker_sweeps_waiting_tenants_without_walking_them(world, most_commands):
+def test_a_full_worker_sweeps_waiting_tenants_without_walking_them(world):
     queues = [f"q{number}" for number in range(30)]
     for queue in queues:
         world.publish([world.new_task(f"t{n}", queue=queue) for n in range(20)], whole=True)
     world.sweep(" ".join(queues))
     world.t += 1
-    before = world.redis.info("stats")["total_commands_processed"]
+    world.redis.config_resetstat()
     world.sweep(" ".join(queues), insist=False)
-    assert world.redis.info("stats")["total_commands_processed"] - before < 30 * 33
+    calls = Counter({name: it["calls"] for name, it in world.redis.info("commandstats").items()})
+    # A script yields after a time, so a busy machine takes more rounds, of 12 commands each.
+    rounds = calls["cmdstat_fcall"] + calls["cmdstat_evalsha"]
+    assert calls.total() - 12 * rounds < 30 * 33
 
 
 def test_large_payloads_stay_put_until_their_tasks_start(world):

@@ -365,9 +365,15 @@ def test_a_forked_child_has_threads_of_its_own(fleet, fork):
     process = fleet.script(
         f"""
 import asyncio, ctypes, os, sys
+from fairqueue._celery.publishing.threads import THREADS
+from tests.support.waiting import wait_for
+
+sys.setswitchinterval(1000)
 send = lambda: asyncio.run(asyncio.wait_for(tasks.work.adelay("acme"), 30))
 send()
-sys.setswitchinterval(60)  # No other thread asks for the interpreter during a bare fork.
+# A thread that is waiting for the interpreter's lock at a bare fork would hang the child.
+places = lambda: [frame.f_code.co_name for frame in sys._current_frames().values()]
+wait_for(lambda: places().count("_serve") == THREADS)
 pid = {fork}
 send()
 os._exit(pid and os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
