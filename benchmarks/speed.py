@@ -96,15 +96,13 @@ def worker_megabytes(server, countdowns):
 def seconds_behind_expired(server):
     """From a slot being freed to the start of the live task behind 20,000 expired ones."""
     with Rig(server, FAIRQUEUE, backend=True) as rig:
-        broker, task = rig.peer.fq._broker, rig.peer.task
+        task = rig.peer.task
         rig.start_idle_worker(slots=1)
         task.delay("tenant", 0, 30)
         # A live task at the head keeps the worker's rounds from dropping the rest early.
         task.delay("tenant")
         stale = group(task.s("tenant") for _ in range(20_000))
-        broker.clock = lambda: time.time() - 3600
-        results = stale.apply_async(deadline="10m")
-        broker.clock = None
+        results = stale.apply_async(deadline="5s")  # It passes while the slot is taken.
         task.delay("tenant")
         (_, _, freed), _, (_, _, started) = rig.wait_for_runs(3)
         wait_for(lambda: not rig.redis.exists("{fq}:2:reporting"))
