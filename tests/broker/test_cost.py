@@ -84,17 +84,15 @@ def test_a_queue_is_swept_as_often_for_many_workers_as_for_one(world, most_comma
 
 
 def test_a_full_worker_sweeps_waiting_tenants_without_walking_them(world):
-    queues = [f"q{number}" for number in range(30)]
+    queues, tenants = [f"q{number}" for number in range(30)], 100
     for queue in queues:
-        world.publish([world.new_task(f"t{n}", queue=queue) for n in range(20)], whole=True)
+        world.publish([world.new_task(f"t{n}", queue=queue) for n in range(tenants)], whole=True)
     world.sweep(" ".join(queues))
     world.t += 1
-    world.redis.config_resetstat()
+    before = world.redis.info("stats")["total_commands_processed"]
     world.sweep(" ".join(queues), insist=False)
-    calls = Counter({name: it["calls"] for name, it in world.redis.info("commandstats").items()})
-    # A script yields after a time, so a busy machine takes more rounds, of 12 commands each.
-    rounds = calls["cmdstat_fcall"] + calls["cmdstat_evalsha"]
-    assert calls.total() - 12 * rounds < 30 * 33
+    # About 33 for a queue. It varies with the server's hash seed, which sizes a page of HSCAN.
+    assert world.redis.info("stats")["total_commands_processed"] - before < 30 * 0.7 * tenants
 
 
 def test_large_payloads_stay_put_until_their_tasks_start(world):

@@ -168,7 +168,8 @@ def test_a_missing_key_never_stops_the_scheduler(world, kind, worker_lives):
     assert world.send("ordered", id="new-ordered", flow={"order": "k"}) is None
     for member in "xy":
         assert world.send("team", id=f"new-{member}", member=member) is None
-    for _ in range(10):
+    # Two leases pass before a lost one is written off, and then sweeps mend a few tenants each.
+    for _ in range(20):
         world.pass_time(2)
         ran += world.drain()
     new_ids = {f"new-{tenant}" for tenant in ("a", "slow", "gated", "new", "ordered", *"xy")}

@@ -36,4 +36,5 @@ def test_members_get_equal_time_whatever_their_tasks_lengths(fleet):
 
 def test_the_same_backlogs_with_no_members_are_unequal(fleet):
     senders = {name: sender._replace(members=(None,)) for name, sender in MEMBERS.items()}
-    assert "long" in unequal(member_runs.run(fleet, senders, seconds=1), senders)
+    # The backlogs hold equal work, so a run that is short enough to overshoot would even out.
+    assert "long" in unequal(member_runs.run(fleet, senders, seconds=4), senders)
