@@ -34,7 +34,10 @@ def test_members_get_equal_time_whatever_their_tasks_lengths(fleet):
     assert not unequal(member_runs.run(fleet, MEMBERS, seconds=6), MEMBERS)
 
 
-def test_the_same_backlogs_with_no_members_are_unequal(fleet):
-    senders = {name: sender._replace(members=(None,)) for name, sender in MEMBERS.items()}
-    # The backlogs hold equal work, so a run that is short enough to overshoot would even out.
-    assert "long" in unequal(member_runs.run(fleet, senders, seconds=4), senders)
+def test_such_backlogs_with_no_members_are_unequal(fleet):
+    # Longer tasks, or on a busy machine the gaps between them would hide the difference.
+    senders = {
+        name: sender._replace(members=(None,), seconds=5 * sender.seconds)
+        for name, sender in MEMBERS.items()
+    }
+    assert "long" in unequal(member_runs.run(fleet, senders, seconds=6), senders)
