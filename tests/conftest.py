@@ -10,6 +10,7 @@ import os
 import pytest
 
 from fairqueue._broker.local import local_server
+from tests.support.clusters import cluster, shared_cluster  # noqa: F401
 from tests.support.fleet import Fleet
 from tests.support.servers import PROGRAM
 

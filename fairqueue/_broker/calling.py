@@ -19,7 +19,7 @@ _NO_FCALL = re.compile(r"\bfcall\b", re.IGNORECASE)
 def call(
     client: Client, name: str, access: Access, words: Sequence[Argument], repeatable: bool
 ) -> Any:
-    """`words` are the number of keys, the key and the arguments."""
+    """`words` are the number of keys, the keys and the arguments."""
     if client.has_functions:
         function = library().functions[access]
         for is_loaded in (False, True):

@@ -9,7 +9,7 @@ from __future__ import annotations
 import threading
 import time
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import redis
 from redis import exceptions
@@ -43,6 +43,13 @@ class Server(Protocol):
 
     def move_on(self, failed_pool: Any) -> None:
         """Goes to the next server in the failover list, unless another thread has done so."""
+
+
+@runtime_checkable
+class Sharded(Protocol):
+    """A `Server` that takes no command itself."""
+
+    def shard_clients(self, timeout_s: float | None, patient: bool) -> list[Client]: ...
 
 
 class PoolServer:
@@ -87,6 +94,10 @@ class Client:
         self._timeout_s, self._patient = timeout_s, patient
         self._room = PerProcess(self._make_room)
         self._silent_since: float | None = None
+        # On a Cluster, one like it for each shard.
+        self.shards = (
+            server.shard_clients(timeout_s, patient) if isinstance(server, Sharded) else []
+        )
 
     def command(self, *words: Argument, repeatable: bool = True) -> Any:
         """The reply. A command that is not `repeatable` is sent at most once."""
@@ -111,7 +122,8 @@ class Client:
         return connection
 
     def close(self) -> None:
-        self.server.pool(self._timeout_s).disconnect(inuse_connections=False)
+        for client in self.shards or [self]:
+            client.server.pool(self._timeout_s).disconnect(inuse_connections=False)
 
     def _make_room(self) -> threading.Semaphore | None:
         most = self.server.max_connections()
@@ -123,8 +135,8 @@ class Client:
         while True:
             pool, connection = self.server.pool(self._timeout_s), None
             try:
-                connection = pool.get_connection(*_COMMAND_NAME)
-                reply = _exchange(pool, connection, packed)
+                connection = take_connection(pool)
+                reply = exchange(pool, connection, packed)
             except UNREACHABLE as error:
                 # What broke this connection has most likely broken the idle ones too.
                 pool.disconnect(inuse_connections=False)
@@ -150,7 +162,11 @@ class Client:
             self.server.move_on(pool)
 
 
-def _exchange(pool: Any, connection: Any, packed: bytes) -> Any:
+def take_connection(pool: Any) -> Any:
+    return pool.get_connection(*_COMMAND_NAME)
+
+
+def exchange(pool: Any, connection: Any, packed: bytes) -> Any:
     """The reply to one command. The connection then goes back to its pool."""
     try:
         gives_up_at = None

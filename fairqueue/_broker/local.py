@@ -46,8 +46,10 @@ def require_embedded() -> None:
 class LocalServer:
     """A server process on loopback: `program` if there is one, and else fakeredis."""
 
-    def __init__(self, program: str | None, directory: str, options: Sequence[str] = ()) -> None:
-        self.port, self._directory = free_port(), directory
+    def __init__(
+        self, program: str | None, directory: str, options: Sequence[str] = (), port: int = 0
+    ) -> None:
+        self.port, self._directory = port or free_port(), directory
         self.url = f"redis://127.0.0.1:{self.port}/0"
         self.is_embedded = program is None
         if program:

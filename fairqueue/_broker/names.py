@@ -77,11 +77,14 @@ class Copy(NamedTuple):
 class Keys:
     """`call/keys.lua` has them all."""
 
-    def __init__(self, global_prefix: str = "") -> None:
+    def __init__(self, global_prefix: str = "", tag: str = "fq") -> None:
         self.global_prefix = global_prefix
-        self.shared = shared = f"{global_prefix}{{fq}}:"
+        self.shared = shared = f"{global_prefix}{{{tag}}}:"
         self._own = own = f"{shared}2:"
         self.meta = f"{shared}meta"
+        # What a script declares. While a shard's slot moves, a script with one key would run until
+        # it met a key that had moved. With a second that never exists, Redis refuses to start it.
+        self.declared = (1, self.meta) if tag == "fq" else (2, self.meta, f"{shared}none")
         self.workers = f"{shared}workers"
         self.overrides = f"{shared}overrides"
         self.paused = f"{shared}paused"

@@ -76,7 +76,7 @@ class Batch:
         if self._script_error:
             # The script may have noted the sender before it failed, and would call a repeat done.
             raise self._script_error
-        verdict = self._too_large
+        verdict, broker = self._too_large, broker.of_tenant(self.home[1])
         try:
             if not (verdict or self._group):
                 return self._enqueue(broker, count_refusal)

@@ -151,8 +151,8 @@ def tenant_rules(policy: Policy) -> tuple[list[str], str]:
 
 
 class Rules:
-    def __init__(self, policy: Policy, facts: TaskFacts) -> None:
-        self.policy, self.facts = policy, facts
+    def __init__(self, policy: Policy, facts: TaskFacts, shards: int = 0) -> None:
+        self.policy, self.facts, self.shards = policy, facts, shards
         tables: dict[str, Any] = {
             **{f"p:{escape(name)}": layer_to_json(plan) for name, plan in policy.plans.items()},
             **{f"q:{escape(name)}": _present(_queue(q)) for name, q in policy.queues.items()},
@@ -177,13 +177,16 @@ class Rules:
                 "resources": [escape(name) for name in policy.resources],
                 "defaults": layer_to_json(policy.defaults._over(BUILT_IN)),
                 "queue": _present(_queue(QueuePolicy())),
+                **({"shards": shards} if shards else {}),
             },
         }
         tenant_words, tenants_digest = tenant_rules(policy)
         other_words = _words(tables.items())
         # Redis keeps each plan's latest settings. It may have these rules from before a rollback,
         # and then would not ask for them.
-        self.unsent_plan_words = _words(item for item in tables.items() if item[0].startswith("p:"))
+        self.plan_words = _words(item for item in tables.items() if item[0].startswith("p:"))
+        # The numbers of the shards that have been sent those.
+        self.have_plans: set[int] = set()
         # "top" is last, and marks the stored rules as complete.
         self.words = tenant_words + other_words
         self.digest = _digest([tenants_digest, *other_words]).encode()

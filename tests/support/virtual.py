@@ -12,6 +12,7 @@ from fairqueue import Policy
 from fairqueue._broker import leasing, records, reports
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer
+from fairqueue._broker.cluster import Cluster
 from fairqueue._broker.leasing import CALL_LEASES, Ending, Keeping, WorkerInfo
 from fairqueue._broker.local import local_server
 from fairqueue._broker.names import escape_once, resource_set
@@ -84,15 +85,19 @@ class World:
     def __init__(self, url):
         self.t, self.url = 0.0, url
         self.policy = Policy()
-        self.redis = redis.Redis.from_url(url)
-        client = Client(PoolServer(redis.ConnectionPool.from_url(url)))
+        if "+cluster" in url:
+            self.redis, client = None, Client(Cluster(url), patient=True)
+        else:
+            self.redis = redis.Redis.from_url(url)
+            client = Client(PoolServer(redis.ConnectionPool.from_url(url)))
         self.broker = Broker(client, lambda: self.policy, lambda: EPOCH + self.t)
         self.fetched = None
         self._ids, self.next_lease = itertools.count(), 0
 
     def close(self):
         self.broker.client.close()
-        self.redis.close()
+        if self.redis:
+            self.redis.close()
 
     def configure(self, acks_late=False, **policy):
         self.policy = Policy(**policy)

@@ -4,15 +4,19 @@
 -- an upgrade. `names.py` has the few that Python reads by itself.
 local keys = {}
 
-local last
+-- By the name of `meta`. A server has one for each prefix and shard that it holds.
+local opened = {}
 
 -- The keys that there is one of.
 function keys.open(meta)
-  if not last or last.meta ~= meta then
+  if not opened[meta] then
     local shared = string.sub(meta, 1, -#'meta' - 1)
     local own = shared .. '2:'
-    last = {
+    opened[meta] = {
       meta = meta, shared = shared, own = own,
+      -- The number of the shard, on a Cluster.
+      shard = tonumber(string.match(meta, '{fq%-(%d+)%-%d+}:meta$') or '') or false,
+      mail = own .. 'mail',
       overrides = shared .. 'overrides',
       paused = shared .. 'paused',
       workers = shared .. 'workers',
@@ -40,7 +44,7 @@ function keys.open(meta)
       rules_by_policy = own .. 'rules-by-policy',
     }
   end
-  return last
+  return opened[meta]
 end
 
 function keys.rules(ctx, digest)

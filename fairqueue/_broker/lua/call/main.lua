@@ -1,6 +1,6 @@
 -- The way into every script. It checks the layout, and gives the script its context.
 --
--- The one key is `meta`. Every other key shares its prefix, and so its hash tag.
+-- The first key is `meta`. Every other key shares its prefix, and so its hash tag.
 -- The last three arguments are taken off before the script sees the rest:
 --   the script's name
 --   the time in microseconds, or '' for the clock of Redis

@@ -15,14 +15,15 @@ local LETTERS = { tasks = 't', extra_cost = 'c', worker_us = 'w', failed = 'f', 
 
 local usage = {}
 
-local last = {}
+-- By the keys of each store or shard: the names for the day that was last written.
+local by_keys = {}
 
 local function names_for(ctx, at)
-  local day = floor(at / DAY_MS)
-  if last.day ~= day or last.keys ~= ctx.keys then
+  local day, last = floor(at / DAY_MS), by_keys[ctx.keys]
+  if not last or last.day ~= day then
     local month, next_month = calendar.month_around(day)
-    last = { day = day, keys = ctx.keys, month = month, next_month = next_month, fields = {} }
-    last.prefix = keys.usage(ctx, month, '')
+    last = { day = day, month = month, next_month = next_month, fields = {} }
+    last.prefix, by_keys[ctx.keys] = keys.usage(ctx, month, ''), last
     for figure, letter in pairs(LETTERS) do
       last.fields[figure] = format('%d%s', day - month, letter)
     end
