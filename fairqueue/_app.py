@@ -33,6 +33,8 @@ from fairqueue._celery.publishing.publisher import Publisher
 from fairqueue._celery.publishing.revoking import store_revokes
 from fairqueue._celery.typed import BoundTaskDecorator, FairTask, TaskDecorator
 from fairqueue._celery.worker.adoption import Adoption
+from fairqueue._celery.worker.broker_intake import BrokerIntake
+from fairqueue._celery.worker.intake import Intake, ListIntake
 from fairqueue._celery.worker.step import add_to_workers
 from fairqueue._errors import PolicyError
 from fairqueue._hooks.check import check_celery
@@ -42,8 +44,10 @@ from fairqueue._operations import Operations, tenant_id
 from fairqueue._policy import units
 from fairqueue._policy.model import Algorithm, parse_override, parse_resource_override
 from fairqueue._policy.source import PolicyLike, PolicySource
-from fairqueue._transport.connections import Connections
+from fairqueue._transport.connections import MarkedConnections
 from fairqueue._transport.server import KombuServer
+from fairqueue._transport.store import open_store
+from fairqueue._transport.store_connections import StoreConnections
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -52,9 +56,12 @@ _LIMITER_TIMEOUT_S = 0.25
 
 
 class FairQueue(Operations):
-    """Makes a Celery app fair. The policy is a TOML file's path, a dict, a `Policy` or nothing."""
+    """Makes a Celery app fair. The policy is a TOML file's path, a dict, a `Policy` or nothing.
 
-    def __init__(self, app: Any, policy: PolicyLike = None) -> None:
+    `store` is the URL of the Redis that keeps the fair queues, if that is not Celery's broker.
+    """
+
+    def __init__(self, app: Any, policy: PolicyLike = None, *, store: str | None = None) -> None:
         if not hasattr(app, "send_task"):
             raise TypeError(f"FairQueue takes a Celery app first, not {type(app).__name__}")
         if attached(app):
@@ -64,16 +71,20 @@ class FairQueue(Operations):
         # The commands set this, since they are run to reach the store.
         self._ignores_eager_mode = False
         self._source = PolicySource(policy)
-        self._server = KombuServer(app.connection_for_write)
+        self._has_store = store is not None
+        lists = KombuServer(app.connection_for_write)
+        self._server = open_store(store) if self._has_store else lists
         self._broker = Broker(Client(self._server, patient=True), self._source.current)
         self._catalogue = TaskCatalogue(app, self._broker.policy)
-        self._connections = Connections(app, self._broker)
-        self._adoption = Adoption(app, self._broker, self._server, self._catalogue)
+        self._connections = (StoreConnections if self._has_store else MarkedConnections)(
+            app, self._broker
+        )
+        self._adoption = Adoption(app, self._broker, lists, self._catalogue)
         self.current = Current(app, self._broker, self._catalogue)
         self._keeper = SlotKeeper(self._broker)
         self._publisher = Publisher(self._connections, self._catalogue)
         store_revokes(self._connections)
-        add_to_workers(self._connections, self._catalogue, self._adoption)
+        add_to_workers(self._connections, self._catalogue, self._intake_for)
         self._edits = PolicyEdits(self._broker, self._catalogue.resource_problems)
         self._source.listener = self._edits
         signals.worker_ready.connect(self._on_worker_ready, dispatch_uid=f"fairqueue-{id(self)}")
@@ -257,6 +268,11 @@ class FairQueue(Operations):
     def _is_eager(self) -> bool:
         """Then nothing is limited, and Redis is not needed."""
         return bool(self._app.conf.task_always_eager) and not self._ignores_eager_mode
+
+    def _intake_for(self, consumer: Any) -> Intake:
+        if self._has_store:
+            return BrokerIntake(consumer, self._broker)
+        return ListIntake(consumer, self._broker, self._adoption)
 
     def _on_worker_ready(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:

@@ -15,7 +15,7 @@ from fairqueue._broker.listing import State, TaskInfo, Wanted
 from fairqueue._celery.worker.reporting import Reporter, store_as_revoked
 from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
-from fairqueue._transport.server import KombuServer
+from fairqueue._transport.store import DescribedServer
 from fairqueue.monitoring import _single_task, _why
 from fairqueue.monitoring._arguments import accepts_only_data
 from fairqueue.monitoring._single_task import FoundTask
@@ -62,7 +62,8 @@ class Operations(ABC):
 
     _app: Any
     _broker: Broker
-    _server: KombuServer
+    _server: DescribedServer
+    _has_store: bool
 
     @abstractmethod
     def _is_eager(self) -> bool: ...

@@ -84,7 +84,7 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             keys = ["task_always_eager", *([f"{prefix}TASK_ALWAYS_EAGER"] if prefix else [])]
             app.conf.update(dict.fromkeys(keys, False))
             stack.callback(app.conf.update, dict.fromkeys(keys, True))
-        stack.enter_context(_connections(app, fq._connections.marker))
+        stack.enter_context(_connections(app, getattr(fq._connections, "marker", "")))
         stack.enter_context(_results(app))
         server = KombuServer(app.connection_for_write)
         # The app's own server keeps the first connection that it makes, which must not be ours.

@@ -41,6 +41,10 @@ def unopened_channel(connection: Any) -> Any:
     return type("Unopened", (transport.Channel,), quiet)(transport)
 
 
+def stock_list(channel: Any, queue: str, step: int) -> str:
+    return str(channel._q_for_pri(queue, step))
+
+
 class ChannelHooks:
     """Goes before kombu's Redis channel, and gives its private extension points public names."""
 
@@ -69,11 +73,8 @@ class ChannelHooks:
     def priority_step(self: Any, message: dict[str, Any]) -> int:
         return int(self.priority(self._get_message_priority(message, reverse=False)))
 
-    def stock_list(self: Any, queue: str, step: int) -> str:
-        return str(self._q_for_pri(queue, step))
-
     def stock_lists(self: Any, queue: str) -> list[str]:
-        return [self.stock_list(queue, step) for step in self.priority_steps]
+        return [stock_list(self, queue, step) for step in self.priority_steps]
 
     def _size(self, queue: str) -> int:
         attempt = functools.partial(super()._size, queue)  # type: ignore[misc]

@@ -18,6 +18,7 @@ _POOL, _PREFORK = "celery.concurrency.base:BasePool", "celery.concurrency.asynpo
 _JOB, _CONSUMER = "billiard.pool:ApplyResult", "celery.worker.consumer.consumer:Consumer"
 _THREAD_JOB, _REQUEST = "celery.concurrency.thread:ApplyResult", "celery.worker.request:Request"
 _RESULTS = "celery.concurrency.asynpool:ResultHandler"
+_KOMBU_CONSUMER = "kombu.messaging:Consumer"
 _RESUMED = "Finishes reading a child's result after a lost connection."
 _KEPT = "Keeps the jobs that a child is running through a `flush`."
 HOOKS = [
@@ -25,6 +26,8 @@ HOOKS = [
     Hook("celery.app.task:Task", "retry", "Holds a task with a `retry_budget` to it."),
     Hook(_CONSUMER, "on_task_request", "An error on the way to the pool would cost a slot."),
     Hook(_CONSUMER, "task_buckets", "With `fleet_rate_limits`, the broker holds the rate instead."),
+    Hook(_KOMBU_CONSUMER, "consume", "With a store, Celery must not consume a fair queue."),
+    Hook(_KOMBU_CONSUMER, "cancel_by_queue", "No signal says that a worker has left a queue."),
     Hook(_REQUEST, "cancel", "No signal says that a task was cancelled."),
     Hook(_REQUEST, "_success_was_stored", "Nor that a child died after its success.", since=(5, 7)),
     Hook(_THREAD_JOB, "f", "A thread can end without calling any of the job's callbacks."),
@@ -60,6 +63,15 @@ def wrap_retry(task: Any, wrap: Wrap) -> None:
 def wrap_handover(consumer: Any, wrap: Wrap) -> None:
     """`wrap` is given the function of (request) that calls `request.execute_using_pool`."""
     consumer.on_task_request = wrap(consumer.on_task_request)
+
+
+def wrap_consuming(
+    task_consumer: Any, *, consume: Method, cancel_by_queue: Method
+) -> tuple[Method, Method]:
+    """Replaces these two methods of one kombu consumer, and returns its own."""
+    own = task_consumer.consume, task_consumer.cancel_by_queue
+    task_consumer.consume, task_consumer.cancel_by_queue = consume, cancel_by_queue
+    return own
 
 
 def wrap_cancel(wrap: Wrap) -> None:

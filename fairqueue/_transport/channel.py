@@ -18,6 +18,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Client, PoolServer, is_out_of_memory
 from fairqueue._broker.names import Keys
 from fairqueue._hooks.channel import ChannelHooks, alias_transports
+from fairqueue._transport import priorities
 from fairqueue._transport.channel_pool import ChannelPool
 from fairqueue._transport.envelope import METADATA, Message
 from fairqueue._transport.outgoing import OutgoingTask
@@ -69,6 +70,9 @@ class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
         if isinstance(outgoing, OutgoingTask):
             return outgoing.send(self, message, exchange, routing_key)
         return super().basic_publish(message, exchange, routing_key, **how)
+
+    def priority_digit(self, message: Message) -> int:
+        return priorities.digit_of(self.priority_step(message), self.priority_steps)
 
     @property
     def active_queues(self) -> Any:

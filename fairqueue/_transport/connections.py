@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -17,22 +18,27 @@ from fairqueue._errors import PolicyError, Refused
 from fairqueue._hooks import app as app_hooks
 from fairqueue._hooks.hook import Method
 from fairqueue._transport.channel import MARKER, SCHEMES, register
+from fairqueue._transport.server import TIMEOUTS
 
 T = TypeVar("T")
-# Without these a Redis that has frozen, or a host that is gone, would hang `.delay()`.
-_TIMEOUTS = {"socket_timeout": 4, "socket_connect_timeout": 2}
 
 
 def _require_redis(url: str | list[str] | None, transport: object) -> None:
     first = url[0] if url and not isinstance(url, str) else url
     scheme = transport or str(first).partition("://")[0].partition("+")[0]
+    if str(first).startswith(("redis+cluster://", "rediss+cluster://")):
+        raise PolicyError(
+            "A Redis Cluster cannot be Celery's broker. Give its URL as the store, with "
+            "FairQueue(app, policy, store=URL), and set broker_url to RabbitMQ or a single Redis"
+        )
     if scheme not in SCHEMES:
         found = f"broker_transport is {transport!r}" if transport else "broker_url is not set"
         if first and not transport:
             found = f"broker_url is {maybe_sanitize_url(first)!r}"
         raise PolicyError(
             f"fairqueue needs a Redis broker, but {found}. Use a URL that starts with redis://, "
-            "rediss://, redis+socket:// or sentinel://"
+            "rediss://, redis+socket:// or sentinel://, or keep this broker and add a Redis for "
+            'the fair queues: FairQueue(app, policy, store="redis://...")'
         )
 
 
@@ -80,8 +86,56 @@ class _PooledProducer:
             self._connection.release()
 
 
-class Connections:
-    """The broker connections of one app. Each carries a marker that leads its channels to us."""
+class Connections(ABC):
+    """One app's ways to its store and to Celery's broker."""
+
+    app: Any
+    broker: Broker
+
+    @abstractmethod
+    def owns(self, connection: Any) -> bool:
+        """Whether it leads to this app's broker."""
+
+    @abstractmethod
+    def producer(self, given: Any = None) -> contextlib.AbstractContextManager[Any]:
+        """The producer that the caller gave, or else one on a connection from Celery's pool."""
+
+    @abstractmethod
+    def with_retries(
+        self,
+        attempt: Callable[[Broker], T],
+        producer: Any = None,
+        options: Mapping[str, Any] | None = None,
+    ) -> T:
+        """Calls the store, and retries, fails over and fails as a publish does.
+
+        `producer` is one that the caller holds. `options` are those of a call, which may have
+        `retry` and `retry_policy`.
+        """
+
+    def send_with_retries(
+        self, send: Callable[[Any], object], producer: Any, options: Mapping[str, Any]
+    ) -> None:
+        """The same for Celery's broker. `send` is given a producer."""
+        with self.producer(producer) as held:
+            self._retrying(held, lambda: send(held), options)
+
+    def _retrying(
+        self, producer: Any, attempt: Callable[[], T], options: Mapping[str, Any] | None
+    ) -> T:
+        conf, options = self.app.conf, options or {}
+        policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})}
+        if not (conf.task_publish_retry if options.get("retry") is None else options["retry"]):
+            policy = {"max_retries": 0}
+        # A connection that is not open yet reads from here how to retry, as in a publish.
+        producer.connection.transport_options.update(policy)
+        retrying = producer.connection.ensure(producer, attempt, **policy)
+        result: T = outwaiting_scripts(producer.connection, retrying)
+        return result
+
+
+class MarkedConnections(Connections):
+    """Where the broker is the store. Each connection has a marker that leads its channels to us."""
 
     def __init__(self, app: Any, broker: Broker) -> None:
         known = app_hooks.settings_so_far(app)
@@ -99,17 +153,15 @@ class Connections:
                 if not conf.task_always_eager:
                     _require_redis(url, options.get("transport"))
                 given = options.get("transport_options") or {}
-                options["transport_options"] = {**_TIMEOUTS, **given, MARKER: self.marker}
+                options["transport_options"] = {**TIMEOUTS, **given, MARKER: self.marker}
             return stock_connection(url, *arguments, **options)
 
         return connection
 
     def owns(self, connection: Any) -> bool:
-        """Whether it leads to this app's broker."""
         return bool(connection.transport_options.get(MARKER) == self.marker)
 
     def producer(self, given: Any = None) -> contextlib.AbstractContextManager[Any]:
-        """The producer that the caller gave, or else one on a connection from Celery's pool."""
         return _PooledProducer(self.app) if given is None else contextlib.nullcontext(given)
 
     def with_retries(
@@ -118,21 +170,5 @@ class Connections:
         producer: Any = None,
         options: Mapping[str, Any] | None = None,
     ) -> T:
-        """Retries, fails over and fails as a publish does: on this producer, or a pooled one.
-
-        `options` are those of a call, which may have `retry` and `retry_policy`.
-        """
-        conf, options = self.app.conf, options or {}
-        policy = {**conf.task_publish_retry_policy, **(options.get("retry_policy") or {})}
-        if not (conf.task_publish_retry if options.get("retry") is None else options["retry"]):
-            policy = {"max_retries": 0}
         with self.producer(producer) as held:
-
-            def on_its_channel() -> T:
-                return attempt(held.channel.broker)
-
-            # A connection that is not open yet reads from here how to retry, as in a publish.
-            held.connection.transport_options.update(policy)
-            retrying = held.connection.ensure(held, on_its_channel, **policy)
-            result: T = outwaiting_scripts(held.connection, retrying)
-        return result
+            return self._retrying(held, lambda: attempt(held.channel.broker), options)

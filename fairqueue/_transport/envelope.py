@@ -28,7 +28,8 @@ from fairqueue._broker.tasks import NO_ITEM, NewTask, StoredTask
 # A message in kombu's form: body, content-type, content-encoding, headers and properties.
 Message = dict[str, Any]
 # The property that carries a task's tenant, cost and deadline to its worker. Celery copies
-# headers into retries, and leaves properties alone.
+# headers into retries, and leaves properties alone. But RabbitMQ carries no unknown property, so
+# through a broker that is not the store it is a header, which is dropped when the task is stored.
 METADATA = "fairqueue"
 CHORD_UNLOCK = "celery.chord_unlock"
 
@@ -134,6 +135,7 @@ def pack(message: Message, task: NewTask) -> None:
     if kind == _JSON:
         kind, body = int(body.endswith(_USUAL_ENDING)), body.removesuffix(_USUAL_ENDING)
     own, ending = _without(headers, usual), ""
+    own.pop(METADATA, None)
     for key in _REPRS:
         ending += f",{_quote(own.pop(key))}" if isinstance(own.get(key), str) else ",0"
     front = _encode([kind, own, properties, sorted(usual.keys() - headers.keys())])[:-1].encode()

@@ -10,7 +10,7 @@ from typing import Any
 from fairqueue._broker.publishing import Batch
 from fairqueue._broker.refusals import RecentRefusals
 from fairqueue._broker.tasks import NewTask
-from fairqueue._transport import envelope, priorities
+from fairqueue._transport import envelope
 from fairqueue._transport.envelope import METADATA, Message
 
 logger = logging.getLogger("fairqueue")
@@ -32,6 +32,8 @@ class OutgoingTask:
         self.task, self.withheld = task, withheld
         # Where Celery has put `eta` and `expires`: the headers, or in protocol 1 the body.
         self.times: Mapping[str, Any] = {}
+        # Those of its queues that are fair, once it has been routed.
+        self.fair_queues: list[str] = []
         self._refusals = refusals
         self._batch: Batch | None = None
         self._is_stored = False
@@ -45,15 +47,12 @@ class OutgoingTask:
     def send(self, channel: Any, message: Message, exchange: str, routing_key: str) -> None:
         """Stores the task in each fair queue that it is routed to, and leaves the rest to kombu."""
         queues, policy = channel.routed_queues(exchange, routing_key), channel.broker.policy()
-        fair = [queue for queue in queues or () if policy._queue(queue).enabled]
-        if fair and not self._is_stored:
-            route = {"exchange": exchange, "routing_key": routing_key}
-            self._store(channel, _with_properties(message, delivery_info=route), fair)
-            self._is_stored = True
+        fair = self.fair_queues = [queue for queue in queues or () if policy._queue(queue).enabled]
+        if fair:
+            self.store(channel, message, exchange, routing_key)
         if fair and len(fair) == len(queues):
             return
-        if self.task.item and not self.task.is_started:
-            raise ValueError("a fan-out's items need a fair queue, not a stock list or a broadcast")
+        self.check_may_skip_store()
         if queues == []:
             logger.warning(
                 "Task %r[%r] will not run: no queue is bound to exchange %r by routing key %r",
@@ -63,12 +62,22 @@ class OutgoingTask:
         for place in others or [(exchange, routing_key)]:
             self._send_as_stock(channel, message, *place)
 
+    def store(self, channel: Any, message: Message, exchange: str, routing_key: str) -> None:
+        """Stores the task in its `fair_queues`, once however often it is called."""
+        if not self._is_stored:
+            route = {"exchange": exchange, "routing_key": routing_key}
+            self._store(channel, _with_properties(message, delivery_info=route), self.fair_queues)
+            self._is_stored = True
+
+    def check_may_skip_store(self) -> None:
+        if self.task.item and not self.task.is_started:
+            raise ValueError("a fan-out's items need a fair queue, not a stock list or a broadcast")
+
     def _store(self, channel: Any, message: Message, queues: list[str]) -> None:
         task, broker = self.task, channel.broker
         if self._batch is None:
             task.queue = queues[0]
-            step = channel.priority_step(message)
-            task.priority = priorities.digit_of(step, channel.priority_steps)
+            task.priority = channel.priority_digit(message)
             envelope.read_times(task, self.times, broker.now())
             copies = [task] + [replace(task, queue=queue) for queue in queues[1:]]
             for copy in copies:

@@ -9,11 +9,13 @@ from typing import Any
 
 from fairqueue._broker.names import Keys
 from fairqueue._errors import PolicyError
-from fairqueue._hooks.channel import unopened_channel
+from fairqueue._hooks.channel import stock_list, unopened_channel
 from fairqueue._process import PerProcess
 
 # A redis-py pool raises when it is exhausted. The client waits for room instead, before it asks.
 _UNBOUNDED = 2**31
+# Without these a Redis that has frozen, or a host that is gone, would hang `.delay()`.
+TIMEOUTS: dict[str, Any] = {"socket_timeout": 4, "socket_connect_timeout": 2}
 
 
 def has_failover(connection: Any) -> bool:
@@ -80,7 +82,7 @@ class KombuServer:
                 self._pools = {}
 
     def stock_list(self, queue: str, step: int) -> str:
-        return f"{self._keys.global_prefix}{self.channel.stock_list(queue, step)}"
+        return f"{self._keys.global_prefix}{stock_list(self.channel, queue, step)}"
 
     def stock_lists(self, queue: str) -> list[str]:
         return [self.stock_list(queue, step) for step in self.channel.priority_steps]

@@ -12,13 +12,15 @@ from fairqueue._broker.resources import CopyState, read_override
 from fairqueue._broker.stats import Stats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._transport.server import KombuServer
+from fairqueue._transport.store import DescribedServer
 
 
 class Watched(Protocol):
     """A `FairQueue`, which is above this package and so cannot be named here."""
 
     _broker: Broker
-    _server: KombuServer
+    _server: DescribedServer
+    _has_store: bool
 
     def _task_queues(self) -> list[str]: ...
 
@@ -61,7 +63,10 @@ class Watch:
 
     def stock_tasks(self, queues: Iterable[str]) -> dict[str, int]:
         """What producers without fairqueue sent to fair queues, and no worker has taken in."""
-        policy, lists = self.broker.policy(), self._fq._server.stock_lists
+        server = self._fq._server
+        if self._fq._has_store or not isinstance(server, KombuServer):
+            return {}
+        policy, lists = self.broker.policy(), server.stock_lists
         return {
             queue: sum(self.broker.read(*(("LLEN", key) for key in lists(queue)))[1:])
             for queue in queues

@@ -62,8 +62,10 @@ class Process:
 
 
 class Fleet:
-    def __init__(self, url, folder):
-        self.url, self.folder = url, Path(folder)
+    """`url` is a Redis: the result backend, and the broker unless `setup` names another."""
+
+    def __init__(self, url, folder, store=None):
+        self.url, self.folder, self.store = url, Path(folder), store
         self.processes, self._apps = [], []
         self.settings = self.app = self.fq = self.tasks = None
 
@@ -82,10 +84,13 @@ class Fleet:
         pools.reset()  # kombu keeps them for the whole process.
         gc.collect()
 
-    def setup(self, policy=None, *, options=None, fair=True, backend=True, **conf):
+    def setup(
+        self, policy=None, *, options=None, fair=True, backend=True, store=None, broker=None, **conf
+    ):
         """Builds the app, and returns its tasks. `options` are Celery's, by task name."""
         self.settings = {
-            "url": self.url,
+            "url": broker or self.url,
+            "store": store or self.store,
             "backend": self.url if backend is True else backend or None,
             "policy": str(policy) if isinstance(policy, Path) else policy,
             "conf": conf,

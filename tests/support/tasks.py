@@ -23,7 +23,11 @@ def build(folder, settings):
     folder = Path(folder)
     app = Celery("fleet", broker=settings["url"], backend=settings["backend"])
     app.conf.update(broker_connection_retry_on_startup=True, **settings["conf"])
-    fq = FairQueue(app, settings["policy"]) if settings["fair"] else None
+    fq = (
+        FairQueue(app, settings["policy"], store=settings.get("store"))
+        if settings["fair"]
+        else None
+    )
     resources = fq._broker.policy().resources if fq else {}
 
     class Recorded(Task):

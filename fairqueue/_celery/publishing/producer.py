@@ -60,11 +60,14 @@ class TaskProducer:
         warn_of_late_keywords(self._outgoing.task.name, options)
         self._outgoing.times = body if isinstance(body, dict) else options["headers"]
         read_canvas(self._outgoing.task, body)
+        self._send(body, options)
+        self.unsent = None
+
+    def _send(self, body: Any, options: dict[str, Any]) -> None:
         options[METADATA] = self._outgoing
         options["declare"] = self._to_declare(options["exchange"], options["declare"] or ())
         producer = self._producer
         outwaiting_scripts(producer.connection, partial(producer.publish, body, **options))
-        self.unsent = None
 
     def _to_declare(self, exchange: Any, entities: Any) -> list[Any]:
         if not exchange:

@@ -26,6 +26,7 @@ from fairqueue._celery.publishing.call import (
 )
 from fairqueue._celery.publishing.describing import describe
 from fairqueue._celery.publishing.producer import TaskProducer
+from fairqueue._celery.publishing.store_producer import StoreTaskProducer
 from fairqueue._celery.publishing.transaction import (
     Transaction,
     announce_refusal,
@@ -36,6 +37,7 @@ from fairqueue._hooks import app as app_hooks
 from fairqueue._transport import envelope
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.outgoing import OutgoingTask
+from fairqueue._transport.store_connections import StoreConnections
 
 # On a request: a retry to publish once the try before it has stored its state.
 HELD_RETRY = "fairqueue_held_retry"
@@ -66,7 +68,9 @@ class Publisher:
 
         producer = self._given_producer(options)
         if producer is not None and not self._connections.owns(producer.connection):
-            options[envelope.METADATA] = envelope.stock_metadata(task)
+            metadata = options[envelope.METADATA] = envelope.stock_metadata(task)
+            if isinstance(self._connections, StoreConnections):
+                options["headers"] = {**(options.get("headers") or {}), envelope.METADATA: metadata}
             return self._celerys_send_task()(name, args, kwargs, producer=producer, **options)
         if transaction := current_transaction.get():
             return self._send(call, task, producer, transaction)
@@ -115,12 +119,17 @@ class Publisher:
             withheld = part.withheld
         outgoing = OutgoingTask(task, self.refusals, withheld)
         try:
-            with TaskProducer(self._connections, given, outgoing) as producer:
+            with self._producer_for(outgoing, given) as producer:
                 result = self._through_celery(call, producer)
         except Refused as refusal:
             announce_refusal(task, refusal)
             raise
         return self._following(result, outgoing.merged_into)
+
+    def _producer_for(self, outgoing: OutgoingTask, given: Any) -> TaskProducer:
+        if isinstance(self._connections, StoreConnections):
+            return StoreTaskProducer(self._connections, given, outgoing)
+        return TaskProducer(self._connections, given, outgoing)
 
     def _through_celery(self, call: Call, producer: TaskProducer) -> Any:
         try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import random
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import Any
 
@@ -61,16 +61,12 @@ class AppPart:
             self.results.undo()
             return verdict
         for send in self.withheld.other_sends:
-            self._send_other(send)
+            self._connections.send_with_retries(send, self._producer, self._options)
         return None
 
     def discard(self) -> None:
         self.withheld.batch.discard(self._connections.broker)
         self.results.forget()
-
-    def _send_other(self, send: Callable[[Any], object]) -> None:
-        with self._connections.producer(self._producer) as producer:
-            self._connections.with_retries(lambda _: send(producer), producer, self._options)
 
     def _try_once(self, *, is_last: bool) -> Verdict | None:
         # No connection is held between tries, so callers who wait keep nobody else from one.

@@ -10,10 +10,8 @@ from redis import RedisError
 
 from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.upgrade.mover import Mover
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker import databases
-from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.alarm import Alarm, HubAlarm, ThreadAlarm
 from fairqueue._celery.worker.delivery import Delivery
 from fairqueue._celery.worker.heartbeat import Heartbeat, learn_task_facts
@@ -42,12 +40,12 @@ class WorkerParts:
     - "heartbeat" renews leases and sweeps, so that a blocked consumer loses none.
     - "wait" blocks in Redis until there is work for a free slot.
     - "reports" tells the result backend of tasks that ended in the broker.
-    - "intake" takes tasks in from stock lists, and from layout 1.
+    - "intake" takes tasks in from producers without fairqueue, and from layout 1.
     - "oversight" adjusts adaptive limits, and times a fan-out's items.
     """
 
-    def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, adoption: Adoption):
-        self._consumer, self._broker = consumer, broker
+    def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, intake: Intake):
+        self._consumer, self._broker, self._intake = consumer, broker, intake
         alarm: Alarm = HubAlarm(consumer.hub) if consumer.hub else ThreadAlarm()
         subscription, oversight = Subscription(consumer), Oversight(broker, consumer.pool)
         self._reporter = Reporter(consumer.app, broker, databases.close_connections)
@@ -75,10 +73,9 @@ class WorkerParts:
             after_sweep=self._after_sweep,
         )
         self._waiter = Waiter(broker, self._puller.wants_work, alarm)
-        intake = Intake(broker, subscription, adoption, lambda: self._heartbeat.pace_s)
         self._loops = {
             "reports": Loop("reports", self._reports.step, self._reports.wake),
-            "intake": Loop("intake", intake.step),
+            "intake": Loop("intake", self._take_in),
             "oversight": Loop("oversight", oversight.step, oversight.wake),
             "heartbeat": Loop("heartbeat", self._heartbeat.step),
         }
@@ -87,16 +84,10 @@ class WorkerParts:
     def resume(self) -> None:
         """Called each time that the consumer has connected."""
         learn_task_facts(self._broker, self._consumer)
-        channel = self._consumer.task_consumer.channel
-        channel.on_consume = self._on_consume
-        self._subscription.open(channel)
+        self._subscription.open(self._intake.attach(self._on_consume))
         self._pool.guard_reconnects()
         if not self._has_started:
             self._has_started = True
-            with contextlib.suppress(RedisError, OSError):  # The intake's thread tries again.
-                Mover(self._broker).begin(
-                    [queue.name for queue in self._consumer.task_consumer.queues]
-                )
             warn_of_unknown_errors(self._broker.policy())
             self._warn_of_eviction()
             self._warn_of_expiring_queues()
@@ -127,6 +118,7 @@ class WorkerParts:
             # The heartbeat keeps the leases of those threads until the process exits.
             if name != "heartbeat" or not self._leases:
                 loop.stop(wait_s=5)
+        self._intake.close()
         self._waiter.stop()
         if self._heartbeat.info:
             with contextlib.suppress(RedisError, OSError):
@@ -153,6 +145,9 @@ class WorkerParts:
                     "To drop those that wait too long, give it a `max_wait` in the policy",
                     queue.name,
                 )
+
+    def _take_in(self) -> float:
+        return self._intake.step(self._subscription.queues(), self._heartbeat.pace_s)
 
     def _on_consume(self) -> None:
         self._alarm.ring()

@@ -17,8 +17,8 @@ from fairqueue._broker import admin
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.fitness import UnfitServerError
 from fairqueue._celery.options import TaskCatalogue
-from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.after_task import AfterTask
+from fairqueue._celery.worker.intake import Intake
 from fairqueue._celery.worker.parts import WorkerParts
 from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._hooks import check
@@ -66,7 +66,10 @@ def _choose_queues(app: Any, broker: Broker, asked: list[str] | None) -> None:
         )
 
 
-def add_to_workers(connections: Connections, catalogue: TaskCatalogue, adoption: Adoption) -> None:
+def add_to_workers(
+    connections: Connections, catalogue: TaskCatalogue, intake_for: Callable[[Any], Intake]
+) -> None:
+    """`intake_for` is given a worker's consumer."""
     app, broker, after_task = connections.app, connections.broker, AfterTask(connections, catalogue)
     asked: dict[int, list[str] | None] = {}
 
@@ -90,7 +93,7 @@ def add_to_workers(connections: Connections, catalogue: TaskCatalogue, adoption:
                 raise SystemExit(f"fairqueue: {error}") from None
             wrap_revoke_commands(_storing_revokes)
             _brokers[consumer] = broker
-            self._worker = WorkerParts(consumer, broker, catalogue, adoption)
+            self._worker = WorkerParts(consumer, broker, catalogue, intake_for(consumer))
 
         def start(self, consumer: Any) -> None:
             self._worker.resume()
