@@ -72,14 +72,15 @@ class FairQueue(Operations):
         self._ignores_eager_mode = False
         self._source = PolicySource(policy)
         self._has_store = store is not None
-        lists = KombuServer(app.connection_for_write)
-        self._server = open_store(store) if self._has_store else lists
+        # Stock Celery's lists, if the broker is a Redis.
+        self._lists = KombuServer(app.connection_for_write)
+        self._server = open_store(store) if self._has_store else self._lists
         self._broker = Broker(Client(self._server, patient=True), self._source.current)
         self._catalogue = TaskCatalogue(app, self._broker.policy)
         self._connections = (StoreConnections if self._has_store else MarkedConnections)(
             app, self._broker
         )
-        self._adoption = Adoption(app, self._broker, lists, self._catalogue)
+        self._adoption = Adoption(app, self._broker, self._lists, self._catalogue)
         self.current = Current(app, self._broker, self._catalogue)
         self._keeper = SlotKeeper(self._broker)
         self._publisher = Publisher(self._connections, self._catalogue)

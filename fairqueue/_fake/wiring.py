@@ -84,12 +84,16 @@ def pointed_at_fake(fq: FairQueue, clock: Clock) -> Iterator[None]:
             keys = ["task_always_eager", *([f"{prefix}TASK_ALWAYS_EAGER"] if prefix else [])]
             app.conf.update(dict.fromkeys(keys, False))
             stack.callback(app.conf.update, dict.fromkeys(keys, True))
+        # With a store, the broker's connections stay stock, and so have no marker.
         stack.enter_context(_connections(app, getattr(fq._connections, "marker", "")))
         stack.enter_context(_results(app))
         server = KombuServer(app.connection_for_write)
         # The app's own server keeps the first connection that it makes, which must not be ours.
-        stack.enter_context(mock.patch.dict(vars(fq._server), vars(server), clear=True))
+        stack.enter_context(mock.patch.dict(vars(fq._lists), vars(server), clear=True))
+        publishing = getattr(fq._connections, "publishing_broker", broker)
         for owner, name, fake in (
+            (fq, "_server", fq._lists),
+            (publishing, "client", Client(server)),
             (fq._quick_broker, "client", Client(server)),
             (fq._quick_broker, "clock", clock),
             (broker, "client", Client(server)),

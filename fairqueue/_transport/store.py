@@ -12,6 +12,7 @@ import kombu
 from redis import exceptions
 
 from fairqueue._broker.client import Client, PoolServer, Server
+from fairqueue._broker.cluster import Cluster
 from fairqueue._errors import PolicyError
 from fairqueue._policy.explain import did_you_mean
 from fairqueue._transport.server import TIMEOUTS, KombuServer
@@ -181,5 +182,7 @@ def _connection_settings(url: str, scheme: str) -> dict[str, Any]:
 def open_store(url: object) -> DescribedServer:
     """Checks the URL, and connects to nothing yet."""
     scheme = _scheme_of(url)
+    if scheme in _CLUSTER_SCHEMES:
+        return Cluster(str(url))
     settings = _connection_settings(str(url), scheme)
     return _OneRedis(lambda: kombu.Connection(**settings))

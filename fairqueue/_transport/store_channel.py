@@ -51,7 +51,7 @@ class _Transport(base.Transport):  # type: ignore[misc]
     def establish_connection(self) -> _Transport:
         # kombu connects again after a failure, and pauses only for as long as connecting fails.
         if self.client.was_opened:
-            self.client.broker.client.command("PING")
+            self.client.broker.ping()
         self.client.was_opened = True
         return self
 

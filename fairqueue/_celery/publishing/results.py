@@ -28,9 +28,7 @@ class BrokerFirst:
         self._connections, self._producer, self._options = connections, producer, options
 
     def ping(self) -> None:
-        self._connections.with_retries(
-            lambda broker: broker.client.command("PING"), self._producer, self._options
-        )
+        self._connections.with_retries(lambda broker: broker.ping(), self._producer, self._options)
 
     def __enter__(self) -> None:
         self._token = _publishing.set(self)

@@ -13,7 +13,7 @@ from fairqueue._celery.worker.split_consumer import SplitConsumer
 class BrokerIntake:
     def __init__(self, consumer: Any, broker: Broker) -> None:
         self._consumer, self._broker = consumer, broker
-        self._old_layout = OldLayout(broker)
+        self._old_layout = None if broker.is_sharded else OldLayout(broker)
         self._split: SplitConsumer | None = None
 
     def attach(self, on_change: Callable[[], None]) -> SplitConsumer:

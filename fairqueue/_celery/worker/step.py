@@ -44,7 +44,7 @@ def _storing_revokes(command: Callable[..., Any]) -> Callable[..., Any]:
 
 def _check_server(broker: Broker) -> None:
     try:
-        broker.read()
+        broker.shards[0].read()
     except UnfitServerError:
         raise
     except (RedisError, OSError):
