@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 from typing import NamedTuple
 
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.broker import Broker
 
 KEPT = 1000
@@ -18,11 +20,18 @@ class Change(NamedTuple):
 
 
 def note(broker: Broker, who: str, what: str) -> None:
-    broker.run("note_change", json.dumps([who[:_MOST_OF_WHO], what[:_MOST_OF_WHAT]]), KEPT)
+    """On a Cluster it goes to the first shard that answers."""
+    text = json.dumps([who[:_MOST_OF_WHO], what[:_MOST_OF_WHAT]])
+    Survey(broker).any(lambda shard: shard.run("note_change", text, KEPT))
 
 
 def read(broker: Broker, most: int) -> list[Change]:
     """The newest first."""
-    _, entries = broker.read(("LRANGE", broker.keys.changes, 0, max(1, most) - 1))
-    rows = (entry.split(b" ", 1) for entry in entries)
-    return [Change(int(at_ms) / 1000, *json.loads(text)) for at_ms, text in rows]
+    most = min(max(1, most), KEPT)
+
+    def newest(shard: Broker) -> list[Change]:
+        _, entries = shard.read(("LRANGE", shard.keys.changes, 0, most - 1))
+        rows = (entry.split(b" ", 1) for entry in entries)
+        return [Change(int(at_ms) / 1000, *json.loads(text)) for at_ms, text in rows]
+
+    return list(heapq.merge(*Survey(broker).each(newest), key=lambda change: -change.at))[:most]

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import itertools
-import json
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import get_args
+from functools import partial
+from typing import Any, get_args
 
-from fairqueue._broker import lateness, records, resource_figures, stats, waits
+from fairqueue._broker import lateness, records, resource_figures, stats, sums, waits
+from fairqueue._broker import workers as live_workers
 from fairqueue._broker.admin import Override
+from fairqueue._broker.asking import Survey, ask_all, by_home
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.figures import BUCKETS_MS
 from fairqueue._broker.kept_figures import Kept, KeptFigures
@@ -80,12 +81,16 @@ def _place_in_list(tenant: stats.TenantStats) -> tuple[bool, float, int]:
 
 class _QueueReading:
     def __init__(
-        self, broker: Broker, name: str, most: int, kept: Kept, is_in_layout_1: bool
+        self, survey: Survey, name: str, most: int, kept: Kept, is_in_layout_1: bool
     ) -> None:
-        self._broker, self._name, self._most, self._kept = broker, name, most, kept
+        self._survey, self._name, self._most, self._kept = survey, name, most, kept
+        broker = survey.broker
         self._policy, self._is_in_layout_1 = broker.policy(), is_in_layout_1
         self._alert_age = self._policy._queue(name)._late_after_s
-        snapshot = self._snapshot = records.take_snapshot(broker, name, ms(self._alert_age), most)
+        parts = dict(survey.each(self._take_snapshot))
+        snapshot = self._snapshot = sums.of_snapshots(list(parts.values()), most)
+        self._paused_shards = [number for number, it in parts.items() if it.record["is_paused"]]
+        self._last_plans: dict[Broker, dict[str, TenantPolicy]] = {}
         self.has_own_work = bool(snapshot.record["queued"] + snapshot.record["scheduled"])
         self._old_tenants: list[str] = []
         self._records: dict[str, records.Record] = {}
@@ -97,24 +102,35 @@ class _QueueReading:
                 broker, name, snapshot, ms(self._alert_age), most
             )
         self.state, self._now_ms = snapshot.record, snapshot.now_ms
+        if self.state["is_paused"] or not broker.is_sharded:
+            self._paused_shards = []
         self._due: dict[str, list[int]] = defaultdict(list)
         for tenant, due_ms in snapshot.due:
             self._due[tenant].append(due_ms)
 
-    def _recent_keys(self, figure: str) -> list[str]:
+    def _take_snapshot(self, shard: Broker) -> tuple[int, records.QueueSnapshot]:
+        late_age_ms = ms(self._alert_age)
+        return shard.number, records.take_snapshot(shard, self._name, late_age_ms, self._most)
+
+    def _recent_keys(self, shard: Broker, *figures: str) -> list[str]:
         last = self._now_ms // 60_000
         minutes = range(last - stats.RECENT_MINUTES + 1, last + 1)
-        return [self._broker.keys.queue(self._name, figure, str(minute)) for minute in minutes]
+        return [shard.keys.queue(self._name, it, str(at)) for it in figures for at in minutes]
+
+    def _candidates(self, shard: Broker) -> list[Any]:
+        """Some paused tenants, some of the queue's, and each minute's busiest and most refused."""
+        most, leaders = self._most, self._recent_keys(shard, "busy", "refused")
+        _, paused, (_, page), *tops = shard.read(
+            ("SRANDMEMBER", shard.keys.paused, most),
+            ("HSCAN", shard.keys.queue(self._name), 0, "COUNT", most + 1),
+            *(("ZREVRANGE", key, 0, min(most, _PAGE), "WITHSCORES") for key in leaders),
+        )
+        return [paused, page[::2], *tops]
 
     def _notable(self) -> list[str]:
         """Tenants to list: the latest, oldest, shed, busiest, most refused and paused first."""
-        keys, most = self._broker.keys, self._most
-        leaders = self._recent_keys("busy") + self._recent_keys("refused")
-        _, paused, (_, page), *tops = self._broker.read(
-            ("SRANDMEMBER", keys.paused, most),
-            ("HSCAN", keys.queue(self._name), 0, "COUNT", most + 1),
-            *(("ZREVRANGE", key, 0, min(most, _PAGE), "WITHSCORES") for key in leaders),
-        )
+        columns = zip(*self._survey.each(self._candidates), strict=True)
+        paused, fields, *tops = (list(itertools.chain(*column)) for column in columns)
         since = {name: min(times) for name, times in self._due.items()}
         for name, at in (self._snapshot.oldest | self._snapshot.own_oldest).items():
             since[name] = min(at, since.get(name, at))
@@ -123,45 +139,45 @@ class _QueueReading:
         groups = (
             [head.tenant for head in self._lateness().worst_first()],
             sorted(since, key=since.__getitem__),
-            self._snapshot.shed,
+            list(self._snapshot.shed),
             _highest(tops[: stats.RECENT_MINUTES]),
             _highest(tops[stats.RECENT_MINUTES :]),
             sorted(map(unescape, paused)),
         )
-        others = [unescape(field) for field in page[::2] if field != _WHOLE_QUEUE]
+        others = [unescape(field) for field in fields if field != _WHOLE_QUEUE]
         interleaved = itertools.chain(*itertools.zip_longest(*groups), others, self._old_tenants)
         return list(dict.fromkeys(name for name in interleaved if name))
 
     def _read_tenants(self, names: Iterable[str]) -> None:
         unread = [name for name in dict.fromkeys(names) if name not in self._records]
-        for start in range(0, len(unread), _TENANTS_A_CALL):
-            self._read_page(unread[start : start + _TENANTS_A_CALL])
+        for shard, own in by_home(self._survey.broker, unread).items():
+            for start in range(0, len(own), _TENANTS_A_CALL):
+                self._survey.ask(shard, partial(self._read_page, own[start:][:_TENANTS_A_CALL]))
 
-    def _read_page(self, names: list[str]) -> None:
-        keys, ids = self._broker.keys, [escape_once(name) for name in names]
-        states = records.read_tenants(self._broker, self._name, names)
+    def _read_page(self, names: list[str], shard: Broker) -> None:
+        ids = [escape_once(name) for name in names]
+        states = records.read_tenants(shard, self._name, names)
         if self._is_in_layout_1:
-            old_figures.add_to_tenants(self._broker, self._name, names, states)
-        _, overrides, *scores = self._broker.read(
-            ("HMGET", keys.overrides, *ids),
-            *(("ZMSCORE", key, *ids) for figure in _FIGURES for key in self._recent_keys(figure)),
+            old_figures.add_to_tenants(shard, self._name, names, states)
+        _, overrides, *scores = shard.read(
+            ("HMGET", shard.keys.overrides, *ids),
+            *(("ZMSCORE", key, *ids) for key in self._recent_keys(shard, *_FIGURES)),
         )
         for name, state, override, *row in zip(names, states, overrides, *scores, strict=True):
+            state["is_paused"] |= shard.number in self._paused_shards
+            settings = self._settings(shard, name, Override.parse(override).layer)
             recent, self._records[name] = _by_figure(row), state
             has_work = state["queued"] or state["scheduled"] or state["running"]
-            settings = self._settings(name, Override.parse(override).layer)
             self._own_ages[name] = lateness.own_alert_age(state) if has_work else settings.alert_age
             if any(recent) or has_work:
                 self._read[name] = self._tenant(name, state, settings, recent)
 
-    @cached_property
-    def _last_plans(self) -> dict[str, TenantPolicy]:
-        return last_plans(self._broker)
-
-    def _settings(self, tenant: str, override: TenantPolicy) -> TenantPolicy:
-        is_plan_missing = override.plan is not None and override.plan not in self._policy.plans
-        known = self._last_plans if is_plan_missing else None
-        return self._policy._tenant(tenant, override, known)
+    def _settings(self, shard: Broker, tenant: str, override: TenantPolicy) -> TenantPolicy:
+        if override.plan is None or override.plan in self._policy.plans:
+            return self._policy._tenant(tenant, override)
+        if shard not in self._last_plans:
+            self._last_plans[shard] = last_plans(shard)
+        return self._policy._tenant(tenant, override, self._last_plans[shard])
 
     def _tenant(
         self, name: str, state: records.Record, settings: TenantPolicy, recent: list[int]
@@ -204,9 +220,10 @@ class _QueueReading:
         found: dict[str, stats.TenantStats] = {}
         for names, room in ((self._notable(), self._most), (named, len(named))):
             full = len(found) + room
-            for start in range(0, len(names), _TENANTS_A_CALL):
+            step = max(_TENANTS_A_CALL, min(room, _TENANTS_A_CALL * len(self._survey.shards)))
+            for start in range(0, len(names), step):
                 if len(found) < full:
-                    self._read_tenants(some := names[start : start + _TENANTS_A_CALL])
+                    self._read_tenants(some := names[start : start + step])
                     page = ((name, self._read[name]) for name in some if name in self._read)
                     found.update(itertools.islice(page, full - len(found)))
         return dict(sorted(found.items(), key=lambda row: _place_in_list(row[1])))
@@ -273,8 +290,17 @@ class _QueueReading:
         )
         return int(max(0, self.state["held"] + due - sum(self._woken().values())))
 
+    def _counts(self, shard: Broker) -> list[int]:
+        """Waiting tenants whose own `alert_age` is "never", and then the recent figures."""
+        _, with_own_age, with_duration, *totals = shard.read(
+            ("ZCARD", shard.keys.queue(self._name, "own-oldest")),
+            ("ZCARD", shard.keys.queue(self._name, "late-at")),
+            *(("ZSCORE", key, _WHOLE_QUEUE) for key in self._recent_keys(shard, *_FIGURES)),
+        )
+        return [max(0, with_own_age - with_duration), *_by_figure(totals)]
+
     def figures(self, workers: list[stats.WorkerStats], named: Iterable[str]) -> stats.QueueStats:
-        state, tenants, keys = self.state, self._tenants(named), self._broker.keys
+        state, tenants = self.state, self._tenants(named)
         judged, kept = self._lateness(), self._kept
         at_most = math.inf if workers else self._alert_age_with_no_worker()
         oldest, worst = judged.oldest(), next(iter(judged.worst_first(at_most)), None)
@@ -282,13 +308,8 @@ class _QueueReading:
         queued = state["queued"] + self._snapshot.due_count
         age = oldest.age if oldest else 0
         stalled_for = min(age, max(0, self._now_ms - state["started_at"]) / 1000)
-        recent = (key for figure in _FIGURES for key in self._recent_keys(figure))
-        _, with_own_age, with_duration, *totals = self._broker.read(
-            ("ZCARD", keys.queue(self._name, "own-oldest")),
-            ("ZCARD", keys.queue(self._name, "late-at")),
-            *(("ZSCORE", key, _WHOLE_QUEUE) for key in recent),
-        )
-        served, busy_ms, refused = _by_figure(totals)
+        columns = zip(*self._survey.each(self._counts), strict=True)
+        never_late, served, busy_ms, refused = map(sum, columns)
         return stats.QueueStats(
             queued=queued,
             held=queued if state["is_paused"] else self._held(),
@@ -304,7 +325,7 @@ class _QueueReading:
             worst_alert_age=worst.alert_age if worst else self._alert_age,
             late=self._why_late(worst, judged.late_tenants, stalled_for, bool(workers)),
             late_tenants=judged.late_tenants,
-            never_late_tenants=0 if state["is_paused"] else max(0, with_own_age - with_duration),
+            never_late_tenants=0 if state["is_paused"] else never_late,
             stalled_for=stalled_for,
             waiting_tenants=max(state["waiting_tenants"], len(self._due)),
             tenant_count=self._snapshot.tenant_count,
@@ -315,6 +336,7 @@ class _QueueReading:
             missing_slots=kept.missing_slots,
             kept_idle_slots=kept.idle_slots,
             paused=bool(state["is_paused"]),
+            paused_shards=self._paused_shards,
             patient=self._policy._queue(self._name).patient,
             shed_level=max((tenant.shed_level for tenant in tenants.values()), default=0),
             unreported=self._snapshot.reports,
@@ -329,12 +351,19 @@ class _QueueReading:
 def overrides(broker: Broker) -> dict[str, Override]:
     """Every tenant that has an override or is paused."""
     found: dict[str, Override] = {}
-    cursor = b"0"
-    while True:
-        _, (cursor, page) = broker.read(("HSCAN", broker.keys.overrides, cursor, "COUNT", _PAGE))
-        found.update(zip(map(unescape, page[::2]), map(Override.parse, page[1::2]), strict=True))
-        if cursor == b"0":
-            return dict(sorted(found.items()))
+
+    def add_from(shard: Broker) -> None:
+        cursor = None
+        while cursor != b"0":
+            _, (cursor, page) = shard.read(
+                ("HSCAN", shard.keys.overrides, cursor or 0, "COUNT", _PAGE)
+            )
+            found.update(
+                zip(map(unescape, page[::2]), map(Override.parse, page[1::2]), strict=True)
+            )
+
+    ask_all(broker, add_from)
+    return dict(sorted(found.items()))
 
 
 def inspect(
@@ -350,17 +379,10 @@ def inspect(
     With `only`, it reads that queue and no resource.
     Each lists its `most` notable tenants, and those of `named` that have work or lately had some.
     """
-    keys, policy, named = broker.keys, broker.policy(), list(named)
+    survey, policy, named = Survey(broker), broker.policy(), list(named)
     most = max(1, most)  # Asked for the first 0 of a range, Redis would give all of it.
-    now_ms, infos, dead = broker.read(
-        ("ZRANGE", keys.workers, 0, -1, "WITHSCORES"),
-        ("ZCARD", keys.dead_times),
-    )
-    live = [
-        json.loads(info)
-        for info, until_ms in zip(infos[::2], infos[1::2], strict=True)
-        if float(until_ms) > now_ms
-    ]
+    times, dead = zip(*survey.each(lambda it: it.read(("ZCARD", it.keys.dead_times))), strict=True)
+    now_ms, live = max(times), live_workers.live(survey)
     workers = [stats.WorkerStats(**info) for info in live]
     # A worker of layout 1 cannot see work in layout 2.
     served = {queue for info in live if "layout" in info for queue in info["queues"]}
@@ -370,22 +392,22 @@ def inspect(
     configured = (name for name in (*queues, *policy.queues) if policy._queue(name).enabled)
     # Workers of layout 1 keep no slots.
     by_id = {it["worker_id"]: w for it, w in zip(live, workers, strict=True) if "layout" in it}
-    kept, figures = KeptFigures(broker, by_id), {}
+    kept, figures = KeptFigures(survey, by_id), {}
     old_queues = set(old_queue_names(broker))
-    names = [only] if only else sorted({*records.queue_names(broker), *old_queues, *configured})
+    known = () if only else itertools.chain(*survey.each(records.queue_names))
+    names = [only] if only else sorted({*known, *old_queues, *configured})
     for name in names:
-        reading = _QueueReading(broker, name, most, kept.of_queue(name), name in old_queues)
+        reading = _QueueReading(survey, name, most, kept.of_queue(name), name in old_queues)
         able = workers if name in served or not reading.has_own_work else []
         figures[name] = reading.figures([w for w in able if name in w.queues], named)
         if now_ms - reading.state["produced_at"] < _PRODUCER_SEEN_MS:
             policies[reading.state["producer_policy"]].append(f"{stats.LAST_PRODUCER} {name}")
     return stats.Stats(
         queues=figures,
-        resources={
-            name: resource_figures.of_resource(broker, name)
-            for name in (() if only else policy.resources)
-        },
+        resources={} if only else resource_figures.of_resources(survey),
         workers=sorted(workers, key=lambda worker: worker.hostname),
-        dead=dead,
+        dead=sum(dead),
         policies=policies,
+        shards=len(broker.client.shards),
+        shards_down=sorted(survey.down),
     )

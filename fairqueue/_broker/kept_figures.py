@@ -7,7 +7,7 @@ from collections.abc import Container, Iterator, Mapping
 from typing import NamedTuple
 
 from fairqueue._broker import records
-from fairqueue._broker.broker import Broker
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.names import escape
 from fairqueue._broker.stats import Reservation, WorkerStats
 
@@ -53,9 +53,9 @@ def _claim(kind: str, name: str | None) -> str:
     return "new" if name is None else f"{'p' if kind == 'plan' else 't'}:{escape(name)}"
 
 
-def _reservations(broker: Broker, queue: str) -> Iterator[Reservation]:
-    policy = broker.policy()._queue(queue)
-    claims = dict(records.read_queue(broker, queue)["claims"] or {})
+def _reservations(survey: Survey, queue: str) -> Iterator[Reservation]:
+    policy = survey.broker.policy()._queue(queue)
+    claims = dict(records.survey_queue(survey, queue)["claims"] or {})
 
     def running(claim: str) -> int:
         return int(claims[claim]["running"]) if claim in claims else 0
@@ -70,13 +70,16 @@ def _reservations(broker: Broker, queue: str) -> Iterator[Reservation]:
         yield Reservation(queue=queue, kind="tenant", name=name, slots=slots, running=count)
 
 
-def _read_keeper(broker: Broker, queue: str) -> _Keeper:
-    _, stored = broker.read(("HGETALL", broker.keys.queue(queue, "slots")))
+def _read_keeper(survey: Survey, queue: str) -> _Keeper:
+    home = survey.broker.home_of(queue)
+    stored = (
+        survey.ask(home, lambda it: it.read(("HGETALL", it.keys.queue(queue, "slots")))[1]) or []
+    )
     slots = {
         worker_id.decode(): _Slots(*map(int, text.split()))
         for worker_id, text in zip(stored[::2], stored[1::2], strict=True)
     }
-    return _Keeper([one for one in _reservations(broker, queue) if one.slots], slots)
+    return _Keeper([one for one in _reservations(survey, queue) if one.slots], slots)
 
 
 def _is_open(keepers: list[_Keeper]) -> bool:
@@ -97,9 +100,9 @@ def _is_open(keepers: list[_Keeper]) -> bool:
 class KeptFigures:
     """One reading of every queue that keeps slots. `workers` has the live ones, by id."""
 
-    def __init__(self, broker: Broker, workers: Mapping[str, WorkerStats]) -> None:
-        self._workers, names = workers, sorted(broker.policy()._keeping_queues)
-        self._keepers = {name: _read_keeper(broker, name) for name in names}
+    def __init__(self, survey: Survey, workers: Mapping[str, WorkerStats]) -> None:
+        self._workers, names = workers, sorted(survey.broker.policy()._keeping_queues)
+        self._keepers = {name: _read_keeper(survey, name) for name in names}
         self._served_by = {name: self._workers_of(name) for name in names}
         self._idle = {worker_id: self._idle_slots(worker_id) for worker_id in workers}
 

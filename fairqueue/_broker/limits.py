@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from fairqueue._broker import senders
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.client import Argument
 from fairqueue._broker.leasing import Outcome
 from fairqueue._broker.names import Copy, escape, escape_once
 from fairqueue._policy.units import Rate
@@ -29,14 +30,22 @@ class Reading(NamedTuple):
     remaining: float
 
 
+def _stored_name(meter: Meter, key: str) -> str:
+    return f"{escape(meter.name)}:{escape_once(key)}"
+
+
+def home_of_key(broker: Broker, meter: Meter, key: str) -> Broker:
+    return broker.home_of(_stored_name(meter, key)) if broker.is_sharded else broker
+
+
 def spend(broker: Broker, meter: Meter, key: str, cost: float, patience_s: float | None) -> Reading:
     """Spends the cost if it can pass within `patience_s`, or whenever it can if that is None."""
     sender = senders.take()
-    spent, wait_ms, remaining = broker.run(
+    spent, wait_ms, remaining = home_of_key(broker, meter, key).run(
         "limit",
         sender.name,
         sender.seq,
-        f"{escape(meter.name)}:{escape_once(key)}",
+        _stored_name(meter, key),
         meter.algorithm,
         meter.rate.count,
         meter.rate.period_s * 1000,
@@ -52,18 +61,22 @@ def caller_name(process: str, number: int, tokens: float) -> str:
     return f"{process}.{number}*{tokens:.14g}"
 
 
+def _at_copy(broker: Broker, script: str, copy: Copy, *words: Argument, **options: bool) -> Any:
+    return broker.home_of(name := copy.name).run(script, name, *words, **options)
+
+
 def enter(broker: Broker, copy: Copy, caller: str) -> tuple[str, int]:
     """One of the answers that `lua/scripts/slot.lua` lists."""
-    state, number = broker.run("slot", copy.name, "enter", caller)
+    state, number = _at_copy(broker, "slot", copy, "enter", caller)
     return state.decode(), number
 
 
 def renew_callers(broker: Broker, copy: Copy, callers: Iterable[str]) -> None:
-    broker.run("slot", copy.name, "renew", *callers)
+    _at_copy(broker, "slot", copy, "renew", *callers)
 
 
 def settle_caller(broker: Broker, copy: Copy, caller: str, more_tokens: float) -> None:
-    broker.run("slot", copy.name, "settle", caller, more_tokens, repeatable=False)
+    _at_copy(broker, "slot", copy, "settle", caller, more_tokens, repeatable=False)
 
 
 def leave(
@@ -76,12 +89,12 @@ def leave(
     in_flight: int = 0,
     detail: str = "",
 ) -> None:
-    broker.run("slot", copy.name, "leave", caller, outcome, round(took_s * 1e6), in_flight, detail)
+    _at_copy(broker, "slot", copy, "leave", caller, outcome, round(took_s * 1e6), in_flight, detail)
 
 
-def next_grant(broker: Broker, process: str, timeout_s: float) -> str | None:
-    """Blocks until one of this process's callers is given a slot."""
-    reply = broker.client.wait("BLPOP", broker.keys.inbox(process), f"{timeout_s:.3f}")
+def next_grant(shard: Broker, process: str, timeout_s: float) -> str | None:
+    """Blocks until one of this process's callers is given a slot of a copy on this shard."""
+    reply = shard.client.wait("BLPOP", shard.keys.inbox(process), f"{timeout_s:.3f}")
     return reply[1].decode() if reply else None
 
 
@@ -93,7 +106,7 @@ class Samples(NamedTuple):
 
 
 def read_samples(broker: Broker, copy: Copy) -> Samples:
-    version, state, rows = broker.run("govern", copy.name)
+    version, state, rows = _at_copy(broker, "govern", copy)
     words = (row.decode().split() for row in rows)
     return Samples(
         version,
@@ -106,13 +119,13 @@ def write_limit(
     broker: Broker, copy: Copy, used: Samples, controller: dict[str, Any], limit: int
 ) -> None:
     state = json.dumps(controller)
-    broker.run("govern", copy.name, used.version, len(used.rows), state, limit)
+    _at_copy(broker, "govern", copy, used.version, len(used.rows), state, limit)
 
 
 def count_success(broker: Broker, task_name: str) -> None:
-    broker.run("retry_budget", escape(task_name), "", "", repeatable=False)
+    broker.home_of(task_name).run("retry_budget", escape(task_name), "", "", repeatable=False)
 
 
 def spend_retry(broker: Broker, task_name: str, ratio: float) -> bool:
-    name = escape(task_name)
-    return bool(broker.run("retry_budget", name, ratio, RETRY_FLOOR, repeatable=False))
+    name, home = escape(task_name), broker.home_of(task_name)
+    return bool(home.run("retry_budget", name, ratio, RETRY_FLOOR, repeatable=False))

@@ -35,10 +35,11 @@ def page(
     if not re.fullmatch(r"\d{0,19}", cursor, re.ASCII):
         raise ValueError("this is not a place in the list of members; start from its first page")
     found: list[Member] = []
+    shard = broker.of_tenant(tenant)
     pattern, count = pattern_for(text), _NAMES_A_SEARCH_STEP if text else rows
     stops_at = time.monotonic() + seconds
     while True:
-        now_ms, after, *listed = broker.run(
+        now_ms, after, *listed = shard.run(
             "list_members", escape(queue), escape_once(tenant), cursor or 0, pattern, count
         )
         for name, tasks, running, since_ms, is_held in listed:

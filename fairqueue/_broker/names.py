@@ -91,6 +91,7 @@ class Keys:
         self.dead = f"{shared}dead"
         self.dead_times = f"{shared}dead-times"
         self.queues = f"{own}queues"
+        self.busy = f"{own}busy"
         self.lease_times = f"{own}lease-times"
         self.changes = f"{own}changes"
         self.resource_overrides = f"{own}resource-overrides"

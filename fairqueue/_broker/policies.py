@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from fairqueue._broker import records
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import unescape
 from fairqueue._broker.rules import layer_from_json, tenant_rules
@@ -34,31 +37,32 @@ def store_ahead(broker: Broker, policy: Policy) -> None:
     compute(lambda: tenant_rules(policy))
     ahead = Broker(broker.client, lambda: policy, broker.clock)
     ahead.facts = broker.facts
-    ahead.run("has_rules")
+    Survey(ahead).each(lambda shard: shard.run("has_rules"))
 
 
-def _fingerprints_in_use(broker: Broker) -> Iterator[str]:
+def _fingerprints_in_use(survey: Survey) -> Iterator[str]:
     """Those of the workers, the last heard from first, and then those of each queue's producer."""
-    _, workers = broker.read(("ZREVRANGE", broker.keys.workers, 0, -1))
-    yield from (json.loads(worker)["policy"] for worker in workers)
-    queues = [records.read_queue(broker, name) for name in records.queue_names(broker)]
+    workers = survey.first(lambda shard: shard.read(("ZREVRANGE", shard.keys.workers, 0, -1))[1])
+    yield from (json.loads(worker)["policy"] for worker in workers or ())
+    queues = [records.survey_queue(survey, name) for name in records.queue_names(survey.broker)]
     queues.sort(key=lambda queue: -queue["produced_at"])
     yield from (queue["producer_policy"] for queue in queues if queue["producer_policy"])
 
 
-def _rules_key(broker: Broker, fingerprint: str) -> str | None:
-    _, digest = broker.read(("HGET", broker.keys.rules_by_policy, fingerprint))
-    if digest:
-        return broker.keys.rules(digest.decode())
-    return old_figures.rules_key(broker, fingerprint)
+def _stored_rules(fingerprint: str, shard: Broker) -> dict[bytes, bytes] | None:
+    if digest := shard.read(("HGET", shard.keys.rules_by_policy, fingerprint))[1]:
+        key: str | None = shard.keys.rules(digest.decode())
+    else:
+        key = old_figures.rules_key(shard, fingerprint)
+    fields = dict(_scan(shard, key)) if key else {}
+    return fields if b"source" in fields else None
 
 
 def running_policy(broker: Broker) -> Policy | None:
     """The policy that the fleet uses, rebuilt from its stored rules, if Redis has them."""
-    for fingerprint in _fingerprints_in_use(broker):
-        key = _rules_key(broker, fingerprint)
-        fields = dict(_scan(broker, key)) if key else {}
-        if b"source" not in fields:
+    survey = Survey(broker)
+    for fingerprint in _fingerprints_in_use(survey):
+        if not (fields := survey.first(partial(_stored_rules, fingerprint))):
             continue
         try:
             tenants = {
@@ -77,9 +81,10 @@ def running_policy(broker: Broker) -> Policy | None:
 
 def last_plans(broker: Broker) -> dict[str, TenantPolicy]:
     """The latest settings of every plan that any policy has had."""
+    metas = Survey(broker).each(lambda shard: list(_scan(shard, shard.keys.meta)))
     return {
         unescape(field.removeprefix(b"plan:")): layer_from_json(json.loads(value))
-        for field, value in _scan(broker, broker.keys.meta)
+        for field, value in dict(itertools.chain(*metas)).items()
         if field.startswith(b"plan:")
     }
 
@@ -110,9 +115,13 @@ class MissingPlan(NamedTuple):
 def missing_plans(broker: Broker, policy: Policy) -> list[MissingPlan]:
     """It reads every override, so it is not for a call that is made often."""
     tenants: dict[str, set[str]] = defaultdict(set)
-    for tenant, stored in _scan(broker, broker.keys.overrides):
-        plan = json.loads(stored).get("plan")
-        if plan is not None and unescape(plan) not in policy.plans:
-            tenants[unescape(plan)].add(unescape(tenant))
+
+    def look_on(shard: Broker) -> None:
+        for tenant, stored in _scan(shard, shard.keys.overrides):
+            plan = json.loads(stored).get("plan")
+            if plan is not None and unescape(plan) not in policy.plans:
+                tenants[unescape(plan)].add(unescape(tenant))
+
+    Survey(broker).each(look_on)
     known = last_plans(broker) if tenants else {}
     return [MissingPlan(name, sorted(tenants[name]), name in known) for name in sorted(tenants)]

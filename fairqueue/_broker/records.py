@@ -6,8 +6,11 @@ import json
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from operator import methodcaller
 from typing import Any
 
+from fairqueue._broker import sums
+from fairqueue._broker.asking import Survey, ask_all, by_home
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape, escape_once, unescape
 
@@ -27,27 +30,64 @@ def pairs(flat: Sequence[Any]) -> Iterator[tuple[str, int]]:
         yield unescape(name), int(float(number))
 
 
+def scored(flat: Sequence[bytes]) -> list[tuple[float, bytes]]:
+    """A sorted set's reply WITHSCORES, as pairs that sort as the set does."""
+    return list(zip(map(float, flat[1::2]), flat[::2], strict=True))
+
+
 def read_queue(broker: Broker, queue: str) -> Record:
-    return _parse(broker.run("describe", escape(queue))[0])
+    parts = ask_all(broker, lambda shard: _parse(shard.run("describe", escape(queue))[0]))
+    return sums.of_records(parts)
+
+
+def survey_queue(survey: Survey, queue: str) -> Record:
+    """The same, of the shards that answer."""
+    return sums.of_records(survey.each(lambda shard: read_queue(shard, queue)))
+
+
+def _add_wake_times(shard: Broker, tenants: dict[str, Record], survey: Survey) -> None:
+    """A script cannot see until when a copy on another shard holds a tenant back."""
+    held = defaultdict(list)
+    for tenant, record in tenants.items():
+        for strand in record["strands"] or ():
+            if strand["lane"] == "h:resource" and "at" in strand:
+                held[survey.broker.home_of(strand["at"])].append((tenant, strand))
+    for home, rows in held.items():
+        if home.number != shard.number:
+            prefix = home.keys.resource("")
+            asked = [("ZSCORE", f"{prefix}{it['at']}:sleepers", escape_once(t)) for t, it in rows]
+            _, *times = survey.ask(home, methodcaller("read", *asked)) or [0]
+            for (_, strand), at_ms in zip(rows, times, strict=False):
+                if at_ms:
+                    strand["wakes_at"] = int(float(at_ms))
 
 
 def read_tenants(broker: Broker, queue: str, tenants: Sequence[str]) -> list[Record]:
-    ids = list(map(escape_once, tenants))
-    found: list[Record] = []
-    while len(found) < len(ids):
-        found += map(_parse, broker.run("describe", escape(queue), *ids[len(found) :])[1:])
-    return found
+    by_name: dict[str, Record] = {}
+    for shard, names in by_home(broker, tenants).items():
+        ids = list(map(escape_once, names))
+        found: list[Record] = []
+        while len(found) < len(ids):
+            found += map(_parse, shard.run("describe", escape(queue), *ids[len(found) :])[1:])
+        by_name |= (own := dict(zip(names, found, strict=True)))
+        if broker.is_sharded:
+            _add_wake_times(shard, own, Survey(broker.whole))
+    return [by_name[tenant] for tenant in tenants]
 
 
 def queue_names(broker: Broker) -> list[str]:
-    """Every queue that has had work within a day, or is paused."""
+    """Every queue that has had work within a day, or is paused, on the shards that answer."""
+    return sorted(set().union(*Survey(broker).each(_queue_names)))
+
+
+def _queue_names(shard: Broker) -> set[str]:
     names: set[bytes] = set()
     cursor = b"0"
     while True:
-        _, (cursor, page) = broker.read(("ZSCAN", broker.keys.queues, cursor, "COUNT", 500))
+        _, (cursor, page) = shard.read(("ZSCAN", shard.keys.queues, cursor, "COUNT", 500))
         names.update(page[::2])
         if cursor == b"0":
-            return sorted(map(unescape, names))
+            return set(map(unescape, names))
 
 
 @dataclass
@@ -68,12 +108,18 @@ class QueueSnapshot:
     due_count: int
     due: list[tuple[str, int]]
     tenant_count: int
-    shed: list[str]
+    # The tenants that have shed the most, with their levels.
+    shed: dict[str, int]
     reports: int
 
 
 def take_snapshot(broker: Broker, queue: str, late_age_ms: int, most: int) -> QueueSnapshot:
-    found = json.loads(broker.run("inspect", escape(queue), late_age_ms, most))
+    parts = ask_all(broker, lambda shard: _snapshot(shard, queue, late_age_ms, most))
+    return sums.of_snapshots(parts, most)
+
+
+def _snapshot(shard: Broker, queue: str, late_age_ms: int, most: int) -> QueueSnapshot:
+    found = json.loads(shard.run("inspect", escape(queue), late_age_ms, most))
     record, counts = _parse(found["record"]), Counter(dict(pairs(found["counts"])))
     counts.update(accepted=int(record["accepted"]), busy_ms=round(record["busy_us"] / 1000))
     if record["succeeded"]:
@@ -90,6 +136,6 @@ def take_snapshot(broker: Broker, queue: str, late_age_ms: int, most: int) -> Qu
         due_count=found["due_count"],
         due=list(pairs(found["due"])),
         tenant_count=found["tenant_count"],
-        shed=list(map(unescape, found["shed"])),
+        shed=dict(pairs(found["shed"])),
         reports=found["reports"],
     )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import heapq
+import itertools
 import json
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
-from fairqueue._broker import resources, stats
+from fairqueue._broker import records, resources, stats
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy, unescape
 from fairqueue._broker.resources import CopyState
@@ -90,47 +94,76 @@ def _keys_in_use(broker: Broker, name: str) -> _KeysInUse:
     return _KeysInUse(holders, callers, count - len(names))
 
 
-def of_resource(broker: Broker, name: str) -> stats.ResourceStats:
-    shared, keys = read_copy(broker, Copy(name)), _keys_in_use(broker, name)
-    _, busy, stopped = broker.read(
-        ("ZCARD", broker.keys.resource(name, "keys")),
-        ("ZCOUNT", broker.keys.resource(name, "stopped"), shared.now_ms + 1, "+inf"),
-    )
+def _keys_of(name: str, shard: Broker) -> tuple[int, int, _KeysInUse]:
+    """How many are busy, how many are stopped, and those in use."""
+    now_ms, busy = shard.read(("ZCARD", shard.keys.resource(name, "keys")))
+    _, stopped = shard.read(("ZCOUNT", shard.keys.resource(name, "stopped"), now_ms + 1, "+inf"))
+    return busy, stopped, _keys_in_use(shard, name) if busy else _KeysInUse({}, 0, 0)
+
+
+def _with_keys(survey: Survey, name: str, shared: CopyState) -> stats.ResourceStats:
+    busy, stopped, parts = zip(*survey.each(partial(_keys_of, name)), strict=True)
+    holders = [count for part in parts for count in part.holders.values()]
     of_all_copies = {
-        "in_use": shared.in_use + sum(keys.holders.values()) + keys.uncounted,
-        "waiting_callers": shared.waiting_callers + keys.callers,
-        "most_in_use": max([shared.in_use, *keys.holders.values()]),
-        "busy_keys": busy,
-        "stopped_keys": stopped,
+        "in_use": shared.in_use + sum(holders) + sum(part.uncounted for part in parts),
+        "waiting_callers": shared.waiting_callers + sum(part.callers for part in parts),
+        "most_in_use": max([shared.in_use, *holders]),
+        "busy_keys": sum(busy),
+        "stopped_keys": sum(stopped),
     }
     return stats.ResourceStats.model_validate(of_copy(shared).model_dump() | of_all_copies)
 
 
+def of_resource(broker: Broker, name: str) -> stats.ResourceStats:
+    """It leaves out the keys whose shards are down."""
+    return _with_keys(Survey(broker), name, read_copy(broker, Copy(name)))
+
+
+def of_resources(survey: Survey) -> dict[str, stats.ResourceStats]:
+    """Those of the policy, but for any whose shared copy is on a shard that is down."""
+    found = {}
+    for copy in map(Copy, survey.broker.policy().resources):
+        if shared := survey.ask(survey.broker.home_of(copy.name), partial(read_copy, copy=copy)):
+            found[copy.resource] = _with_keys(survey, copy.resource, shared)
+    return found
+
+
 def busiest_keys(broker: Broker, name: str, most: int) -> list[Copy]:
     """Those with the most holders, and then some that are only waited for."""
-    holders = _keys_in_use(broker, name).holders
-    _, first = broker.read(("ZRANGE", broker.keys.resource(name, "keys"), 0, most))
-    names = dict.fromkeys([*sorted(holders, key=lambda copy: -holders[copy]), *first])
-    return list(map(Copy.parse, list(names)[:most]))
+    parts = Survey(broker).each(lambda shard: _keys_in_use(shard, name).holders.items())
+    holders = dict(itertools.chain(*parts))
+    busiest = map(Copy.parse, sorted(holders, key=lambda copy: (-holders[copy], copy)))
+    return list(dict.fromkeys([*busiest, *busy_keys(broker, name, 0, most + 1)]))[:most]
 
 
 def busy_keys(broker: Broker, name: str, start: int, most: int) -> list[Copy]:
-    """A page of all those that are held or waited for."""
-    _, names = broker.read(("ZRANGE", broker.keys.resource(name, "keys"), start, start + most - 1))
-    return list(map(Copy.parse, names))
+    """A page of all those that are held or waited for, shard after shard."""
+    found: list[bytes] = []
+
+    def add_from(shard: Broker) -> bool:
+        nonlocal start
+        key, last = shard.keys.resource(name, "keys"), start + most - len(found) - 1
+        _, count, names = shard.read(("ZCARD", key), ("ZRANGE", key, start, last))
+        found.extend(names)
+        start = max(0, start - count)
+        return len(found) >= most
+
+    Survey(broker).first(add_from)
+    return list(map(Copy.parse, found))
 
 
-def _latest(broker: Broker, key: str, most: int) -> list[bytes]:
+def _latest(shard: Broker, key: str, most: int) -> list[tuple[float, bytes]]:
     """The members whose time is furthest ahead."""
-    now_ms, found = broker.read(("ZREVRANGE", key, 0, most, "WITHSCORES"))
-    times = zip(found[::2], map(float, found[1::2]), strict=True)
-    return [member for member, until_ms in times if until_ms > now_ms][:most]
+    now_ms, found = shard.read(("ZREVRANGE", key, 0, most, "WITHSCORES"))
+    return [row for row in records.scored(found) if row[0] > now_ms][:most]
 
 
 def stopped_keys(broker: Broker, name: str, most: int) -> list[Copy]:
-    return list(map(Copy.parse, _latest(broker, broker.keys.resource(name, "stopped"), most)))
+    parts = Survey(broker).each(lambda it: _latest(it, it.keys.resource(name, "stopped"), most))
+    return [Copy.parse(copy) for _, copy in heapq.nlargest(most, itertools.chain(*parts))]
 
 
 def held_tenants(broker: Broker, copy: Copy, most: int) -> list[str]:
-    key = f"{broker.keys.resource('')}{copy.name}:sleepers"
-    return list(map(unescape, _latest(broker, key, most)))
+    home = broker.home_of(copy.name)
+    key = f"{home.keys.resource('')}{copy.name}:sleepers"
+    return [unescape(tenant) for _, tenant in _latest(home, key, most)]

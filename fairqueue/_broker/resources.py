@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+from fairqueue._broker.asking import Survey, by_home, change_all
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy, escape, escape_once
 from fairqueue._broker.rules import resource_rules, resource_to_json
@@ -22,9 +23,13 @@ def _change(
 ) -> None:
     removes = [name for key in unset for name in (_rule_name(key), _GIVEN + key)]
     words = json.dumps(sets), json.dumps(removes), int(clears)
-    has_more = broker.run("override_resource", copy.name, *words)
-    while has_more:
-        has_more = broker.run("override_resource")
+
+    def change_on(shard: Broker) -> None:
+        has_more = shard.run("override_resource", copy.name, *words)
+        while has_more:
+            has_more = shard.run("override_resource")
+
+    change_all(broker, change_on)
 
 
 def _rule_name(key: str) -> str:
@@ -51,7 +56,13 @@ def _given_in(stored: dict[str, Any]) -> dict[str, Any]:
 
 def read_override(broker: Broker, copy: Copy) -> dict[str, Any]:
     """The keys of the copy's own override, as they were given."""
-    _, stored = broker.read(("HGET", broker.keys.resource_overrides, copy.name))
+    survey = Survey(broker)
+
+    def read(shard: Broker) -> list[Any]:
+        return shard.read(("HGET", shard.keys.resource_overrides, copy.name))
+
+    # Every shard has it, but the copy goes by the one at its home.
+    _, stored = survey.ask(survey.broker.home_of(copy.name), read) or survey.any(read)
     return _given_in(json.loads(stored or "{}"))
 
 
@@ -75,14 +86,19 @@ def _pages(broker: Broker, pattern: str) -> Iterator[Overrides]:
 
 def overrides(broker: Broker) -> dict[Copy, dict[str, Any]]:
     """Every override's keys, as they were given."""
-    return {copy: given for page in _pages(broker, "*") for copy, given in page.found.items()}
+    pages = Survey(broker).any(lambda shard: list(_pages(shard, "*")))
+    return {copy: given for page in pages for copy, given in page.found.items()}
 
 
 def some_overrides(
     broker: Broker, most: int, of_resource: str | None = None, *, most_pages: int = _MOST_PAGES
 ) -> Overrides:
     """Of anything, or of one resource's keys. Any number of keys may have one, so it stops soon."""
-    pages = _pages(broker, f"{escape(of_resource)}=*" if of_resource else "*")
+    pattern = f"{escape(of_resource)}=*" if of_resource else "*"
+    return Survey(broker).any(lambda shard: _first_of(_pages(shard, pattern), most, most_pages))
+
+
+def _first_of(pages: Iterator[Overrides], most: int, most_pages: int) -> Overrides:
     found: dict[Copy, dict[str, Any]] = {}
     for page in itertools.islice(pages, most_pages):
         found |= page.found
@@ -128,5 +144,11 @@ def read_copies(
     broker: Broker, copies: Sequence[Copy], tenant: str | None = None
 ) -> list[CopyState]:
     """With a tenant, each has its `account` if it holds that tenant back alone."""
-    pages = (copies[at : at + _COPIES_A_CALL] for at in range(0, len(copies), _COPIES_A_CALL))
-    return [one for page in pages for one in _describe(broker, page, tenant or "")]
+    by_name = {copy.name: copy for copy in copies}
+    found: dict[str, CopyState] = {}
+    for shard, names in by_home(broker, by_name).items():
+        for at in range(0, len(names), _COPIES_A_CALL):
+            page = names[at : at + _COPIES_A_CALL]
+            states = _describe(shard, [by_name[name] for name in page], tenant or "")
+            found.update(zip(page, states, strict=True))
+    return [found[copy.name] for copy in copies]

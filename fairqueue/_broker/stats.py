@@ -154,6 +154,8 @@ class QueueStats(_Figures):
     # Free slots of its workers that only a task with a claim on them may take now.
     kept_idle_slots: int
     paused: bool
+    # On a Cluster, the shards where it is paused, if a pause or a resume did not reach them all.
+    paused_shards: list[int] = []
     patient: bool
     shed_level: int
     unreported: int
@@ -205,3 +207,6 @@ class Stats(_Figures):
     dead: int
     # Who runs which policy, by its fingerprint. More than one key means that they disagree.
     policies: dict[str, list[str]]
+    # 0 unless the store is a Cluster. The figures leave out the shards that are down.
+    shards: int = 0
+    shards_down: list[int] = []

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import heapq
 import json
 import logging
 from collections import Counter, defaultdict
@@ -12,6 +13,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, PrivateAttr
 
 from fairqueue._broker import senders
+from fairqueue._broker.asking import ask_all, time_ms
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape_once, unescape
 from fairqueue._errors import rate_limit_fields, utc_time
@@ -91,7 +93,7 @@ def period_of(today: date, since: date | None, until: date | None) -> tuple[date
 
 
 def today_of(broker: Broker) -> date:
-    return utc_time(broker.read()[0] / 1000).date()
+    return utc_time(time_ms(broker) / 1000).date()
 
 
 def first_kept_day(policy: Policy, today: date) -> date:
@@ -184,6 +186,7 @@ def _usage(
 
 
 def read(broker: Broker, tenant: str, since: date | None, until: date | None) -> Usage:
+    broker = broker.of_tenant(tenant)
     meters = json.loads(broker.run("allowance", name := escape_once(tenant)))
     today = utc_time(meters["now"] / 1000).date()
     period = _kept_period(broker.policy(), today, since, until)
@@ -230,18 +233,28 @@ def _tenants_of(broker: Broker, month: int) -> Iterator[list[str]]:
         start = f"({page[-1].decode()}"
 
 
-def of_month(broker: Broker, day: date) -> Iterator[tuple[str, UsageTotals]]:
-    """Each tenant's totals for the kept days of that day's month, in constant memory."""
-    first, last = kept_days_of(broker.policy(), today_of(broker), day)
+def _of_shard(shard: Broker, first: date, last: date) -> Iterator[tuple[str, UsageTotals]]:
+    """By escaped id, in order."""
     for month in _months(first, last):
-        for names in _tenants_of(broker, month):
-            _, *stored = broker.read(*(("HGETALL", broker.keys.usage(month, one)) for one in names))
+        for names in _tenants_of(shard, month):
+            _, *stored = shard.read(*(("HGETALL", shard.keys.usage(month, one)) for one in names))
             for name, fields in zip(names, stored, strict=True):
                 if days := _by_day(month, fields, first, last):
-                    yield unescape(name), _totals(days.values())
+                    yield name, _totals(days.values())
+
+
+def of_month(broker: Broker, day: date) -> Iterator[tuple[str, UsageTotals]]:
+    """Each tenant's totals for the kept days of that day's month, in constant memory.
+
+    People bill from it, so a shard that is down is an error, and before the first row.
+    """
+    now_ms = max(ask_all(broker, time_ms))
+    first, last = kept_days_of(broker.policy(), utc_time(now_ms / 1000).date(), day)
+    rows = heapq.merge(*(_of_shard(shard, first, last) for shard in broker.shards))
+    return ((unescape(name), totals) for name, totals in rows)
 
 
 def refund(broker: Broker, tenant: str, cost: float) -> None:
     sender = senders.take()
-    broker.run("refund", sender.name, sender.seq, escape_once(tenant), cost)
+    broker.of_tenant(tenant).run("refund", sender.name, sender.seq, escape_once(tenant), cost)
     senders.give_back(sender)

@@ -94,7 +94,8 @@ class Limiter:
         self._is_eager = is_eager
         self._broker, self._meter, self._on_error = broker, meter, on_error
         self._local = _LocalBuckets(meter, replicas)
-        self._rests_until = 0.0
+        # By shard, so that one which is down leaves the others' keys limited.
+        self._rests_until: dict[int, float] = {}
         self._client = broker.client
         # By key: the cost that was refused, when, and Redis's answer.
         self._refused: dict[str, tuple[float, float, Reading]] = {}
@@ -212,13 +213,14 @@ class Limiter:
         self._refused.pop(key, None)
         if self._is_eager():
             return Reading(True, 0, self._meter.burst)
-        if time.monotonic() >= self._rests_until:
+        shard = limits.home_of_key(self._broker, self._meter, key).number
+        if time.monotonic() >= self._rests_until.get(shard, 0):
             try:
                 return limits.spend(self._broker, self._meter, key, cost, patience_s)
             except UnfitServerError:
                 raise  # No outage: it would last, and `on_error` would hide it for good.
             except (RedisError, OSError) as error:
-                self._rests_until = time.monotonic() + _REST_S
+                self._rests_until[shard] = time.monotonic() + _REST_S
                 logger.warning(
                     "Limiter %r falls back to %r: %s", self._meter.name, self._on_error, error
                 )

@@ -46,22 +46,30 @@ class SlotKeeper:
 
     def __init__(self, broker: Broker) -> None:
         self.broker = broker
-        self._here = PerProcess(lambda: _Callers(broker))
+        # By shard, since one thread can wait on only one, and a silent shard must hold up no other.
+        self._here: PerProcess[dict[int, _Callers]] = PerProcess(dict)
 
     def register(self, slot: Slot) -> str:
         """A name for the caller that no other in the fleet has."""
-        return self._here.get().add(slot)
+        return self._callers_at(slot._copy).add(slot)
 
-    def forget(self, caller: str) -> bool:
+    def forget(self, copy: Copy, caller: str) -> bool:
         """Whether the caller was this process's own."""
-        return self._here.get().remove(caller)
+        return self._callers_at(copy).remove(caller)
+
+    def _callers_at(self, copy: Copy) -> _Callers:
+        here, shard = self._here.get(), self.broker.home_of(copy.name).number
+        return here.get(shard) or here.setdefault(shard, _Callers(self.broker, shard))
 
 
 class _Callers:
-    """One process's callers, and a thread that renews their slots and wakes those that get one."""
+    """One process's callers on one shard.
 
-    def __init__(self, broker: Broker) -> None:
-        self.broker = broker
+    Its thread renews their slots, and wakes those that get one.
+    """
+
+    def __init__(self, broker: Broker, shard: int) -> None:
+        self.broker, self._shard = broker, shard
         self._process = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._callers: dict[str, Slot] = {}
@@ -107,9 +115,8 @@ class _Callers:
                     for copy in due:
                         govern(self.broker, copy)
                 wait_s = GOVERN_EVERY_S / 2 if recent else renew_every_s / 2
-                if slot := self._callers.get(
-                    limits.next_grant(self.broker, self._process, wait_s) or ""
-                ):
+                granted = limits.next_grant(self.broker.shards[self._shard], self._process, wait_s)
+                if slot := self._callers.get(granted or ""):
                     slot._on_grant()
             except (RedisError, OSError) as error:
                 logger.debug("Could not renew resource slots: %s", error)
@@ -242,7 +249,7 @@ class Slot:
         with self._talking:
             took_s = time.monotonic() - self._held_at if self._held_at else 0
             caller, self._caller, self._held_at = self._caller, "", 0
-        if not self._keeper.forget(caller):
+        if not self._keeper.forget(self._copy, caller):
             return  # The process forked inside the `with`, and the slot is still the parent's.
         try:
             limits.leave(

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from fairqueue._broker import records
+from fairqueue._broker.asking import Survey, by_home
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape_once
 from fairqueue._broker.stats import QueueStats, TenantStats
@@ -105,21 +106,31 @@ def _why(queue: QueueStats, tenant: TenantStats, got: float, due: float, demand:
     return "Gets all that it asks for" if got or tenant.running else "Has nothing queued"
 
 
-def _seconds(broker: Broker, name: str, tenants: list[str]) -> dict[str, float]:
+def _seconds(survey: Survey, name: str, tenants: list[str]) -> dict[str, float]:
     """Of worker time, in this minute and the one before."""
-    minute, ids = broker.read()[0] // 60_000, ["*", *map(escape_once, tenants)]
-    keys = (broker.keys.queue(name, "busy", str(at)) for at in (minute - 1, minute))
-    _, *scores = broker.read(*(("ZMSCORE", key, *ids) for key in keys))
-    whole, *own = (sum(float(it or 0) for it in pair) / 1000 for pair in zip(*scores, strict=True))
-    return dict(zip([*tenants, _OTHERS], [*own, max(0, whole - sum(own))], strict=True))
+    homes, found = by_home(survey.broker, tenants), dict.fromkeys([*tenants, _OTHERS], 0.0)
+    minute = survey.any(lambda shard: shard.read()[0]) // 60_000
+
+    def add_from(shard: Broker) -> None:
+        names = homes.get(shard, [])
+        keys = (shard.keys.queue(name, "busy", str(at)) for at in (minute - 1, minute))
+        _, *scores = shard.read(*(("ZMSCORE", key, "*", *map(escape_once, names)) for key in keys))
+        whole, *own = (
+            sum(float(it or 0) for it in two) / 1000 for two in zip(*scores, strict=True)
+        )
+        found.update(zip(names, own, strict=True))
+        found[_OTHERS] += max(0, whole - sum(own))
+
+    survey.each(add_from)
+    return found
 
 
-def _unlisted_weight(broker: Broker, name: str, queue: QueueStats) -> float:
+def _unlisted_weight(survey: Survey, name: str, queue: QueueStats) -> float:
     """Of the tenants that wait for slots, and that the stats do not list."""
     waiting = [tenant for tenant in queue.tenants.values() if tenant.queued]
     if len(waiting) >= queue.waiting_tenants:
         return 0
-    line = records.read_queue(broker, name)["main_line"] or {"weight": 0}
+    line = records.survey_queue(survey, name)["main_line"] or {"weight": 0}
     return float(line["weight"] - sum(it.weight for it in waiting if not obstacle(queue, it)))
 
 
@@ -129,12 +140,13 @@ def fair_shares(broker: Broker, name: str, queue: QueueStats) -> list[Share]:
     A tenant asks for the time that it got, and what its backlog could use. So one that sends in
     small bursts is not said to be due a whole share whenever a burst is waiting.
     """
-    tenants, seconds = queue.tenants, _seconds(broker, name, list(queue.tenants))
+    survey = Survey(broker)
+    tenants, seconds = queue.tenants, _seconds(survey, name, list(queue.tenants))
     whole_s = sum(seconds.values()) or _INSTANT_S
     got = {tenant: own_s / whole_s for tenant, own_s in seconds.items()}
     demands = {one: got[one] + _backlog_s(queue, it) / whole_s for one, it in tenants.items()}
     weights = {tenant: figures.weight for tenant, figures in tenants.items()}
-    if (weight := _unlisted_weight(broker, name, queue)) > 0:
+    if (weight := _unlisted_weight(survey, name, queue)) > 0:
         demands[_OTHERS], weights[_OTHERS] = math.inf, weight
     # If none of the others waits, they are due all that they got.
     due = max_min(demands, weights, 1 if weight > 0 else 1 - got[_OTHERS])

@@ -5,10 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from fairqueue._broker import finding, history, inspector, records, resource_figures
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.finding import Standing
 from fairqueue._broker.listing import TaskInfo, fields_of
 from fairqueue._broker.stats import Wait
-from fairqueue.monitoring import _obstacles, _why
+from fairqueue.monitoring import _obstacles, _shards, _why
 from fairqueue.monitoring._estimate import Surroundings, starts_in
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted, span
@@ -32,6 +33,7 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
     broker, stored = watch.broker, task.stored
     stats = inspector.inspect(broker, most=1, named=[stored.tenant], only=stored.queue)
     queue = stats.queues[stored.queue]
+    _shards.require_tenant(broker, stats, stored.tenant)
     if stored.tenant not in queue.tenants:
         return None
     needed = (copy for copy in stored.copies if copy.resource in broker.policy().resources)
@@ -42,7 +44,7 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
         queue,
         queue.tenants[stored.tenant],
         watch.settings(stored.tenant),
-        records.read_queue(broker, stored.queue),
+        records.survey_queue(Survey(broker), stored.queue),
         record,
         {one.resource: resource_figures.read_copy(broker, one, stored.tenant) for one in needed},
         history.read(broker, stored.queue, 60) if is_shared else None,
@@ -107,6 +109,7 @@ def _describe(watch: Watch, task: Standing) -> FoundTask | None:
         return FoundTask(**fields, position=None, waits_for=None, starts_in=None, message=message)
     if not (around := _surroundings(watch, task)):
         return None
+    task = task._replace(turn=finding.turn_in_queue(watch.broker, task))
     (waits_for, words), seconds = _obstacle(task, around), starts_in(task, around)
     message = f"{_place(task)}It waits for {words} {_forecast(task, seconds)}"
     if 0 < task.stored.deadline_ms < task.now_ms:

@@ -9,7 +9,7 @@ from fairqueue._broker.resources import CopyState
 from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, TenantStats
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._policy.units import Quota, Rate
-from fairqueue.monitoring import _kept, _obstacles
+from fairqueue.monitoring import _kept, _obstacles, _shards
 from fairqueue.monitoring._lateness import worker_advice
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import counted, span
@@ -84,6 +84,11 @@ def stop_of_all(
     """What lets none of the tenant's queued tasks start."""
     if queue.paused:
         return "queue_pause", "the queue to be resumed (`fairqueue resume --queue`)."
+    if tenant.held_by == "pause" and queue.paused_shards:
+        return (
+            "queue_pause",
+            f"the queue or the tenant to be resumed. {_shards.half_paused(name, queue)}",
+        )
     if tenant.held_by == "pause":
         return "tenant_pause", "the tenant to be resumed (`fairqueue resume --tenant`)."
     if tenant.held_by:
@@ -195,5 +200,7 @@ def reason(watch: Watch, name: str, queue: QueueStats, tenant_id: str) -> Reason
 
 def reasons(watch: Watch, tenant: str) -> list[Reason]:
     """One for each queue in which the tenant has work, or lately had some."""
-    queues = watch.stats(most=1, named=[tenant]).queues
+    stats = watch.stats(most=1, named=[tenant])
+    _shards.require_tenant(watch.broker, stats, tenant)
+    queues = stats.queues
     return [reason(watch, name, q, tenant) for name, q in queues.items() if tenant in q.tenants]

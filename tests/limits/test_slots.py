@@ -142,7 +142,7 @@ def test_a_caller_that_is_cancelled_again_and_again_leaves_nothing(world, gate, 
 
     asyncio.run(main())
     assert figures(world) == (0, 0)
-    assert not fq._keeper._here.get()._callers
+    assert not fq._keeper._here.get()[0]._callers
 
 
 @pytest.mark.parametrize(

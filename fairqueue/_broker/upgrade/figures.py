@@ -21,6 +21,8 @@ def _parse(stored: bytes | None) -> defaultdict[str, Any]:
 
 
 def count_waiting(broker: Broker, queue: str, tenant: str | None) -> int:
+    if broker.is_sharded:
+        return 0
     key = old_key(broker, "q", escape(queue))
     command = ("HGET", f"{key}:tenants", escape(tenant)) if tenant else ("GET", key)
     state = _parse(broker.read(command)[1])
@@ -76,6 +78,8 @@ def add_to_tenants(
 
 def resource(broker: Broker, name: str, now_ms: int) -> tuple[bytes, int, int]:
     """Its state, its holders and its waiting callers."""
+    if broker.is_sharded:
+        return b"", 0, 0
     key = old_key(broker, "r", escape(name))
     _, stored, in_use, waiting = broker.read(
         ("GET", key), ("ZCOUNT", f"{key}:holders", now_ms, "+inf"), ("ZCARD", f"{key}:waiting")
@@ -85,5 +89,7 @@ def resource(broker: Broker, name: str, now_ms: int) -> tuple[bytes, int, int]:
 
 def rules_key(broker: Broker, fingerprint: str) -> str | None:
     """Where a process of layout 1 stored the policy with this fingerprint."""
+    if broker.is_sharded:
+        return None
     _, digest = broker.read(("GET", old_key(broker, "rules", "of", fingerprint)))
     return old_key(broker, "rules", digest.decode()) if digest else None

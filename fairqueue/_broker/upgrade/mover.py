@@ -18,6 +18,8 @@ def old_key(broker: Broker, *parts: str) -> str:
 
 
 def old_queue_names(broker: Broker) -> list[str]:
+    if broker.is_sharded:  # Layout 1 never ran on a Cluster.
+        return []
     return list(map(unescape, broker.read(("SMEMBERS", old_key(broker, "queues")))[1]))
 
 
@@ -46,12 +48,14 @@ class Mover:
 
     def begin(self, queues: Sequence[str]) -> None:
         """Before the worker's first fetch, so that old pauses and revokes hold from the start."""
-        self._broker.run("upgrade_resources")
-        self.step(queues, most_calls=1)
+        if not self._broker.is_sharded:
+            self._broker.run("upgrade_resources")
+            self.step(queues, most_calls=1)
 
     def step(self, queues: Sequence[str], most_calls: int = _MOST_CALLS) -> bool:
         """Returns whether it found work."""
-        broker = self._broker
+        if (broker := self._broker).is_sharded:
+            return False
         revokes, changes, own_changes = broker.client.command(
             "HMGET", broker.keys.meta, "revokes", "overrides", "2:overrides"
         )
@@ -98,7 +102,8 @@ def cancel_batches(broker: Broker, queue: str, tenant: str | None) -> int:
 
 
 def pause_queue(broker: Broker, queue: str, paused: bool) -> None:
-    broker.run("upgrade_pause", escape(queue), int(paused))
+    if not broker.is_sharded:
+        broker.run("upgrade_pause", escape(queue), int(paused))
 
 
 def apply_override(broker: Broker, tenant: str) -> None:

@@ -7,7 +7,8 @@
 --   late_at               when the first of those is late: tenant, time, tenant, time
 --   slots                 '' or 'room free', as `records/capacity.lua` has it
 --   due_count, due        tasks that are due but still in the schedule; the tenants and times of the first
---   tenant_count, shed, reports
+--   shed                  the tenants that have shed the most: tenant, level, tenant, level
+--   tenant_count, reports
 local keys = require('call.keys')
 local util = require('call.util')
 local describing = require('records.describing')
@@ -34,6 +35,6 @@ return function(ctx, args)
     slots = call('HGET', key('slots'), '*') or '',
     due_count = call('ZCOUNT', key('scheduled'), '-inf', int(ctx.now)), due = due,
     tenant_count = math.max(0, call('HLEN', q.key) - 1 - call('ZCARD', key('debtors'))),
-    shed = call('ZREVRANGE', key('shed'), 0, last), reports = call('LLEN', key('reports')),
+    shed = call('ZREVRANGE', key('shed'), 0, last, 'WITHSCORES'), reports = call('LLEN', key('reports')),
   })
 end

@@ -1,0 +1,40 @@
+"""A Cluster's shards, in words."""
+
+from __future__ import annotations
+
+from fairqueue._broker.asking import ShardsDownError, name_shards
+from fairqueue._broker.broker import Broker
+from fairqueue._broker.stats import QueueStats, Stats
+from fairqueue.monitoring._words import counted
+
+
+def store(stats: Stats) -> str | None:
+    return f"The store is a Cluster of {counted(stats.shards, 'shard')}." if stats.shards else None
+
+
+def outage(stats: Stats) -> str | None:
+    if not (down := stats.shards_down):
+        return None
+    verb, whose = ("do", "Their") if down[1:] else ("does", "Its")
+    return (
+        f"{name_shards(down).capitalize()} of {stats.shards} {verb} not answer. {whose} tenants "
+        "and resources wait, and are left out of these figures."
+    )
+
+
+def half_paused(name: str, queue: QueueStats) -> str:
+    """For a queue that has `paused_shards`."""
+    return (
+        f"Queue {name!r} is paused on {name_shards(queue.paused_shards)} only, since a pause or a "
+        "resume did not reach every shard. Pause or resume it again."
+    )
+
+
+def half_pauses(stats: Stats) -> list[str]:
+    return [half_paused(name, queue) for name, queue in stats.queues.items() if queue.paused_shards]
+
+
+def require_tenant(broker: Broker, stats: Stats, tenant: str) -> None:
+    """A tenant that the stats could not read must not pass for one that has no work."""
+    if (number := broker.of_tenant(tenant).number) in stats.shards_down:
+        raise ShardsDownError(f"shard {number}, which has tenant {tenant!r}, did not answer")
