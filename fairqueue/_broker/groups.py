@@ -11,9 +11,11 @@ import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from redis import RedisError, exceptions
 
+from fairqueue._broker import room
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, owner_name
@@ -94,11 +96,9 @@ class Group:
         started, queue = self._mode == "started", escape(self._first_queue)
         for words in itertools.islice(self._demand_steps(), self._reserved, None):
             step: list[Argument] = [self._id, self._reserved, self._mode, queue]
-            reply = broker.run("reserve", *step, *words, despite_full=started)
-            if isinstance(reply, list):
+            if verdict := room.with_room(broker, partial(self._reserve, broker, step + words)):
                 self.abort(broker)
-                return self._find_lasting_refusal(broker) or Verdict.parse(reply)
-            self._require_open(reply)
+                return self._find_lasting_refusal(broker) or verdict
             self._reserved += 1
         for before, parts in self._upload_steps():
             if before >= self._uploaded:
@@ -132,6 +132,13 @@ class Group:
 
     def close(self) -> None:
         self._spool.close()
+
+    def _reserve(self, broker: Broker, words: list[Argument]) -> Verdict | None:
+        reply = broker.run("reserve", *words, despite_full=self._mode == "started")
+        if isinstance(reply, list):
+            return Verdict.parse(reply)
+        self._require_open(reply)
+        return None
 
     def _require_open(self, reply: bytes) -> None:
         if reply == b"gone":

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from redis import exceptions
 
-from fairqueue._broker import senders
+from fairqueue._broker import room, senders
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import Argument, is_out_of_memory
 from fairqueue._broker.groups import CALL_BYTES, CALL_TASKS, CALL_TENANTS, Group, RunOptions
@@ -79,7 +79,9 @@ class Batch:
         verdict, broker = self._too_large, broker.of_tenant(self.home[1])
         try:
             if not (verdict or self._group):
-                return self._enqueue(broker, count_refusal)
+                verdict = room.with_room(broker, lambda: self._enqueue(broker, count_refusal))
+                if not (verdict and verdict.lacks):
+                    return verdict
             verdict = verdict or self._admit_group(broker)
         except exceptions.ResponseError as error:
             if not is_out_of_memory(error):

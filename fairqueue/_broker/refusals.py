@@ -117,6 +117,9 @@ class Verdict(NamedTuple):
     bound: str | None = None
     # The member that holds too much, if that is the cause.
     member: str | None = None
+    # If only a shard's part of the queue's bound is full: the tasks or bytes that were asked, and
+    # whether the tenant is small. Redis has not counted this refusal. See `room.py`.
+    lacks: tuple[int, bool] | None = None
 
     @classmethod
     def parse(cls, reply: list[bytes]) -> Verdict:
@@ -127,8 +130,9 @@ class Verdict(NamedTuple):
             ms and ms / 1000 for ms in (wait_ms, window_ms, retry_at_ms)
         )
         names = reply[0].decode(), unescape(reply[1]), unescape(reply[2])
-        bound, member = reply[8].decode() or None, unescape(reply[9]) if reply[9:] else None
-        return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound, member)
+        bound, member = reply[8].decode() or None, unescape(reply[9]) or None
+        lacks = (int(reply[10]), bool(reply[11])) if reply[10:] else None
+        return cls(*names, wait_s, limit, amount, window_s, retry_at_s, bound, member, lacks)
 
     def to_error(self) -> errors.Refused:
         if self.bound and self.bound.startswith("tokens "):
@@ -228,11 +232,11 @@ class RecentRefusals:
         uncounted = self._uncounted.get()
         with uncounted.lock:
             counts, uncounted.counts = list(uncounted.counts.items()), Counter()
-        for start in range(0, len(counts), 100):
-            words = [
-                word
-                for (queue, tenant, reason), count in counts[start : start + 100]
-                for word in (escape(queue), escape(tenant), reason, str(count))
-            ]
-            with contextlib.suppress(RedisError, OSError):
-                self._broker.run("count_refusals", *words)
+        by_shard: dict[Broker, list[str]] = {}
+        for (queue, tenant, reason), count in counts:
+            words = by_shard.setdefault(self._broker.of_tenant(tenant), [])
+            words += escape(queue), escape(tenant), reason, str(count)
+        for shard, words in by_shard.items():
+            for start in range(0, len(words), 400):
+                with contextlib.suppress(RedisError, OSError):
+                    shard.run("count_refusals", *words[start : start + 400])

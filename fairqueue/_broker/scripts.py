@@ -21,7 +21,7 @@ _FLAGS: dict[Access, str] = {"reads": "'no-writes'", "adds": "", "drains": "'all
 _READ = (
     "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "check_fit",
     "has_rules", "allowance", "find", "list_running", "list_queued", "list_scheduled", "list_dead",
-    "list_members",
+    "list_members", "survey_room",
 )  # fmt: skip
 _ADD = ("enqueue", "reserve", "upload", "limit")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}

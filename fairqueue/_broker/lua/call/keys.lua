@@ -91,6 +91,10 @@ function keys.queue(ctx, name)
   return ctx.keys.own .. 'q:' .. name
 end
 
+function keys.room(ctx, queue)
+  return ctx.keys.own .. 'room:' .. queue
+end
+
 -- The keys of a queue whose names have no further part.
 keys.QUEUE_PARTS = {
   'counts', 'scheduled', 'oldest', 'expiry', 'timers', 'shed', 'debtors', 'at-share', 'wake', 'reports',

@@ -16,6 +16,7 @@ local tasks = require('records.task')
 local tenants = require('records.tenant')
 local usage = require('records.usage')
 local allowance = require('limits.allowance')
+local room = require('limits.room')
 
 local call = redis.call
 
@@ -24,9 +25,15 @@ local OPEN_TO_ALL = 0.9
 
 local appending = {}
 
-local function has_room(limits, settings, in_queue, bytes, of_tenant)
-  return not limits.target_wait and in_queue <= limits.max_queued * OPEN_TO_ALL
-    and bytes <= (limits.max_queued_bytes or math.huge) * OPEN_TO_ALL
+local function is_far_from(ctx, queue, measure, bound, held)
+  return not bound
+    or held <= (ctx.keys.shard and room.part_of(ctx, queue, measure, bound) or bound) * OPEN_TO_ALL
+end
+
+local function has_room(ctx, queue, settings, in_queue, bytes, of_tenant)
+  local limits = rules.of_queue(ctx, queue)
+  return not limits.target_wait and is_far_from(ctx, queue, 'queue_full', limits.max_queued, in_queue)
+    and is_far_from(ctx, queue, 'queue_bytes', limits.max_queued_bytes, bytes)
     and of_tenant <= (settings.max_queued or math.huge) * OPEN_TO_ALL
 end
 
@@ -60,7 +67,7 @@ function appending.try(ctx, sender, number, skew, request, overflow)
   end
   local queue_record, seq, in_queue, bytes = queues.with_one_more(ctx, stored[1], size)
   local settings = rules.of_tenant(ctx, tenant)
-  if not (queue_record and has_room(rules.of_queue(ctx, queue), settings, in_queue, bytes, of_tenant)) then
+  if not (queue_record and has_room(ctx, queue, settings, in_queue, bytes, of_tenant)) then
     return false
   end
   local of_member = member and with_one_more_of_member(keys.members(key, tenant), member, lane, settings)

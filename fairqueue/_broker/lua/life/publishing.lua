@@ -51,7 +51,7 @@ local function add_earlier_demands(demands)
 end
 
 local function refuse(ctx, refused, counts)
-  if counts then
+  if counts and not refused.lacks then
     queues.count_refusals(ctx, refused.t.q.name, refused.t.id, refused.reason, 1)
   end
   commit.save_all(ctx)

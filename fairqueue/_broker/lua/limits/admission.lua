@@ -88,7 +88,7 @@ end
 function admission.find_refusal_of_increase(ctx, demand, charges, cost)
   local charge, t = not ctx.rules.dry_run and charges[1], demand.t
   local whole = charge and check_charge({ t = t, meters = charge.meters, cost = cost, is_deferred = true })
-  return whole or charge and check_charge(charge) or bounds.check_more_bytes(t, demand.bytes)
+  return whole or charge and check_charge(charge) or bounds.check_more_bytes(ctx, t, demand.bytes)
 end
 
 -- The refusal for a task that asks more tokens of a resource than its rate has in a whole period.

@@ -3,6 +3,7 @@
 local member_records = require('records.member')
 local tenants = require('records.tenant')
 local refusals = require('limits.refusals')
+local room = require('limits.room')
 local shedding = require('limits.shedding')
 
 local floor, min, max = math.floor, math.min, math.max
@@ -12,10 +13,17 @@ local bounds = {}
 
 -- The last tenth of a queue's bound is for tenants that hold under a hundredth of it, or nothing.
 -- So is that of a tenant's bound for its members.
-local function is_past_bound(bound, total, own, asked, tasks)
+local function is_small(bound, own, asked, tasks)
   local before_last = own + asked - asked / tasks
-  local is_small = before_last == 0 or before_last < bound / 100
-  return total + asked > (is_small and bound or bound - floor(bound / 10))
+  return before_last == 0 or before_last < bound / 100
+end
+
+local function limit_for(bound, small)
+  return small and bound or bound - floor(bound / 10)
+end
+
+local function is_past_bound(bound, total, own, asked, tasks)
+  return total + asked > limit_for(bound, is_small(bound, own, asked, tasks))
 end
 
 -- What counts toward a tenant's or a queue's bound. The gaps that revoked tasks leave in a lane are a
@@ -28,6 +36,41 @@ end
 -- About when one task will have left.
 local function wait_for_room(t)
   return min(60000, max(1000, (t.estimate_us > 0 and t.estimate_us or t.q.estimate_us) / 1000))
+end
+
+-- One of the queue's two bounds. A refusal that `lacks` is a shard's, and the others may have the room.
+local function check_measure(ctx, t, measure, bound, held, asked, small)
+  local limit = limit_for(bound, small)
+  if held + asked > (ctx.keys.shard and room.part_of(ctx, t.q.name, measure, limit) or limit) then
+    local refused = refusal(t, measure, wait_for_room(t), bound, 0)
+    refused.lacks = held + asked <= limit and { amount = asked, is_small = small }
+    return refused
+  end
+end
+
+-- `own` is what the tenant holds, and `earlier` what this call has asked already.
+local function check_queue(ctx, t, own, tasks, bytes, earlier)
+  local q = t.q
+  local bound, of_bytes = q.rules.max_queued, q.rules.max_queued_bytes
+  return check_measure(ctx, t, 'queue_full', bound, holdings(q, bound), earlier.tasks + tasks,
+      is_small(bound, own, tasks, tasks))
+    or of_bytes and check_measure(ctx, t, 'queue_bytes', of_bytes, q.bytes, earlier.bytes + bytes,
+      is_small(of_bytes, t.bytes, bytes, tasks)) or nil
+end
+
+-- The queue's own two bounds, and nothing else.
+function bounds.check_queue(ctx, t, tasks, bytes)
+  return check_queue(ctx, t, holdings(t, t.q.rules.max_queued), tasks, bytes, { tasks = 0, bytes = 0 })
+end
+
+-- A shard's units that it would not need with `more` in the queue. Below 0, it lacks that many.
+function bounds.spare_units(ctx, q, measure, small, more)
+  local bound, held = q.rules.max_queued_bytes, q.bytes
+  if measure == 'queue_full' then
+    bound, held = q.rules.max_queued, holdings(q, q.rules.max_queued)
+  end
+  local needed = bound and room.units_for(ctx, held + more, limit_for(bound, small)) or 0
+  return room.units(ctx, q.name, measure) - needed
 end
 
 local function for_member(refused, demand)
@@ -72,22 +115,14 @@ end
 -- `asked` is what earlier demands of this call ask of the same queue: in all, and under each tenant's record.
 function bounds.check(ctx, demand, asked)
   local t = demand.t
-  local q, bound = t.q, tenants.settings(ctx, t).max_queued
-  local limits = q.rules
+  local limits, bound = t.q.rules, tenants.settings(ctx, t).max_queued
   local own = holdings(t, bound or limits.max_queued)
   local of_member = holdings_of_member(ctx, demand, own)
   own = own + (asked[t] or 0)
   local refused = check_own_bounds(ctx, demand, own, of_member)
+    or check_queue(ctx, t, own, demand.tasks, demand.bytes, asked)
   if refused then
     return refused
-  end
-  bound = limits.max_queued
-  if is_past_bound(bound, holdings(q, bound) + asked.tasks, own, demand.tasks, demand.tasks) then
-    return refusal(t, 'queue_full', wait_for_room(t), bound, 0)
-  end
-  bound = limits.max_queued_bytes
-  if bound and is_past_bound(bound, q.bytes + asked.bytes, t.bytes, demand.bytes, demand.tasks) then
-    return refusal(t, 'queue_bytes', wait_for_room(t), bound, 0)
   end
   asked.tasks, asked.bytes = asked.tasks + demand.tasks, asked.bytes + demand.bytes
   asked[t] = (asked[t] or 0) + demand.tasks
@@ -96,10 +131,10 @@ function bounds.check(ctx, demand, asked)
   return wait and refusal(t, 'overloaded', wait)
 end
 
-function bounds.check_more_bytes(t, bytes)
+function bounds.check_more_bytes(ctx, t, bytes)
   local bound = t.q.rules.max_queued_bytes
-  if bound and bytes > 0 and is_past_bound(bound, t.q.bytes, t.bytes, bytes, 1) then
-    return refusal(t, 'queue_bytes', wait_for_room(t), bound, 0)
+  if bound and bytes > 0 then
+    return check_measure(ctx, t, 'queue_bytes', bound, t.q.bytes, bytes, is_small(bound, t.bytes, bytes, 1))
   end
 end
 
