@@ -13,7 +13,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE, Client
 
 T = TypeVar("T")
-_SURVEY_TIMEOUT_S = 3.0
+_SURVEY_TIMEOUT_S = 2.0
 _quick_clients: weakref.WeakKeyDictionary[Client, Client] = weakref.WeakKeyDictionary()
 
 
@@ -116,6 +116,14 @@ def by_home(broker: Broker, names: Iterable[str]) -> dict[Broker, list[str]]:
     for name in names:
         found[broker.home_of(name)].append(name)
     return found
+
+
+def shards_down(broker: Broker) -> list[int]:
+    """It does not call a single Redis."""
+    survey = Survey(broker)
+    if broker.is_sharded:
+        survey.each(lambda shard: shard.read())
+    return sorted(survey.down)
 
 
 def time_ms(broker: Broker) -> int:

@@ -10,7 +10,7 @@ from functools import partial
 from typing import NamedTuple
 
 from fairqueue._broker import records, resources, stats
-from fairqueue._broker.asking import Survey
+from fairqueue._broker.asking import Survey, by_home
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy, unescape
 from fairqueue._broker.resources import CopyState
@@ -48,6 +48,18 @@ def of_copy(copy: CopyState) -> stats.CopyStats:
 
 def of_copies(broker: Broker, copies: Sequence[Copy]) -> list[stats.CopyStats]:
     return list(map(of_copy, resources.read_copies(broker, copies)))
+
+
+def of_keys(broker: Broker, copies: Sequence[Copy]) -> dict[Copy, stats.CopyStats]:
+    """The same, without those whose shards are down."""
+    survey, by_name = Survey(broker), {copy.name: copy for copy in copies}
+    found: dict[Copy, stats.CopyStats] = {}
+    for shard, names in by_home(survey.broker, by_name).items():
+        own = [by_name[name] for name in names]
+        found.update(
+            zip(own, survey.ask(shard, partial(of_copies, copies=own)) or (), strict=False)
+        )
+    return {copy: found[copy] for copy in copies if copy in found}
 
 
 def _with_layout_1(broker: Broker, name: str, copy: CopyState) -> CopyState:

@@ -13,6 +13,7 @@ from redis import RedisError
 
 from fairqueue._app import FairQueue
 from fairqueue._broker import policies
+from fairqueue._broker.asking import name_shards, shards_down
 from fairqueue._cli.common import fair_queue_despite_policy, json_option, print_json, session, warn
 from fairqueue._errors import PolicyError
 from fairqueue._policy.model import Policy
@@ -27,6 +28,8 @@ def _check_against_app(fq: FairQueue, policy: Policy) -> None:
     try:
         missing_plans = policies.missing_plans(fq._broker, policy)
         running = policies.running_policy(fq._broker)
+        if down := shards_down(fq._broker):
+            warn(f"Overrides were not checked on {name_shards(down)}, which did not answer.")
     except (RedisError, OperationalError) as error:
         warn(without_passwords(f"Overrides were not checked. {session().describe(error)}"))
     problems = fq._edits.missing_resources(running or fq._broker.policy(), policy)

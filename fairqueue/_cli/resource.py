@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from fairqueue._broker import resource_figures, resources
+from fairqueue._broker.asking import Survey, shards_down
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import Copy
 from fairqueue._broker.stats import CopyStats, ResourceStats
@@ -23,10 +24,12 @@ from fairqueue._cli.common import (
     json_option,
     note_change,
     print_json,
+    warn,
 )
 from fairqueue._policy import units
 from fairqueue._policy.fields import UNLIMITED
 from fairqueue._policy.model import ResourceOverride, parse_resource_override
+from fairqueue.monitoring import _shards
 from fairqueue.monitoring._obstacles import _command, debt_of, name_of
 from fairqueue.monitoring._words import counted
 
@@ -115,7 +118,7 @@ def _listed(overrides: resources.Overrides) -> dict[str, Any]:
 
 
 def _print_all(broker: Broker, most: int, as_json: bool) -> None:
-    found = {name: resource_figures.of_resource(broker, name) for name in broker.policy().resources}
+    found = resource_figures.of_resources(Survey(broker))
     overrides = resources.some_overrides(broker, most)
     overrides.found.update(
         (Copy(name), given)
@@ -127,7 +130,7 @@ def _print_all(broker: Broker, most: int, as_json: bool) -> None:
         print_json({"resources": figures} | _listed(overrides))
         return
     table = tables.resources(found, {name: _periods(broker, Copy(name)) for name in found})
-    tables.console().print(table if found else "The policy has no resource.")
+    tables.console().print(table if broker.policy().resources else "The policy has no resource.")
     _print_debts({Copy(name): figures for name, figures in found.items()})
     _print_overrides(overrides)
 
@@ -138,8 +141,7 @@ def _notable_keys(
     stopped = resource_figures.stopped_keys(broker, name, most)
     busiest = resource_figures.busiest_keys(broker, name, most)
     copies = list(dict.fromkeys([*stopped, *busiest, *overrides.found]))
-    figures = resource_figures.of_copies(broker, copies)
-    return {str(copy.key): one for copy, one in zip(copies, figures, strict=True)}
+    return {str(copy.key): it for copy, it in resource_figures.of_keys(broker, copies).items()}
 
 
 def _print_one(broker: Broker, copy: Copy, most: int = 0, as_json: bool = False) -> None:
@@ -211,6 +213,8 @@ def show(name: str | None, key: str | None, most: int | None, as_json: bool) -> 
         raise click.UsageError("Name the key's resource: fairqueue resource show NAME --key KEY")
     broker = fair_queue_for_reading()._broker
     most = min(_MOST_SHOWN, most if most is not None else _MOST_SHOWN if as_json else _SHOWN)
+    if outage := _shards.outage(len(broker.shards), shards_down(broker)):
+        warn(outage)
     if name is None:
         _print_all(broker, most, as_json)
     else:

@@ -181,6 +181,10 @@ def _summing_up(recorder: Recorder, path: Path) -> Iterator[None]:
         lines = [f"Wrote {count(recorder.rows, 'task')} to {path}."]
         if recorder.estimated:
             lines.append(f"{recorder.estimated:,} of them expired, and were given a mean run time.")
+        if recorder.moves:
+            lines.append(
+                "A shard moved to another node, so a few seconds of its tasks are missing."
+            )
         if recorder.left_out:
             lines.append(
                 f"Left out {recorder.left_out:,} that expired: no task ran to show a time."

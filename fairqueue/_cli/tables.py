@@ -19,7 +19,7 @@ from fairqueue._broker.stats import (
     TenantStats,
 )
 from fairqueue._policy.units import Rate
-from fairqueue.monitoring import _kept
+from fairqueue.monitoring import _kept, _shards
 from fairqueue.monitoring._lateness import findings, lacks_worker
 from fairqueue.monitoring._shares import Shares, weighted_shares
 from fairqueue.monitoring._words import counted, printable, span
@@ -217,11 +217,13 @@ def _waiting(stats: Stats) -> Iterator[Text]:
 
 
 def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
+    if outage := _shards.outage(stats.shards, stats.shards_down):
+        yield plain(f"! {outage}", _STYLES["page"])
     for finding in findings(stats, stock):
         queue = stats.queues[finding.queue]
         if queue.late or lacks_worker(queue) or (stock.get(finding.queue) and not queue.workers):
             yield plain(f"! {finding.message}", _STYLES[finding.severity])
-    for message in _kept.misfits(stats):
+    for message in (*_shards.half_pauses(stats), *_kept.misfits(stats)):
         yield plain(f"! {message}", "yellow")
     if stats.dead:
         dead = counted(stats.dead, "dead task")

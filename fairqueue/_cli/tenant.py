@@ -42,7 +42,7 @@ def _value(key: str, value: object) -> str:
 
 def _print_one(fq: FairQueue, tenant_id: str, as_json: bool = False) -> None:
     override = admin.read_override(fq._broker, tenant_id)
-    found = _describe(fq, tenant_id, override, policies.last_plans(fq._broker))
+    found = _describe(fq, tenant_id, override, policies.last_plans(fq._broker.of_tenant(tenant_id)))
     if as_json:
         print_json(found)
         return

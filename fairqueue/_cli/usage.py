@@ -197,7 +197,9 @@ def usage(
             lines = [_days_as_json(found)]
         else:
             override = admin.read_override(broker, tenant).layer
-            settings = policy._tenant(tenant, override, policies.last_plans(broker))
+            settings = policy._tenant(
+                tenant, override, policies.last_plans(broker.of_tenant(tenant))
+            )
             days = _days_as_table(found) if policy.keep_usage else ()
             lines = [*_allowance(found, settings), *days]
     _print(lines, is_data=as_csv or as_json)

@@ -105,6 +105,8 @@ class Site:
         if request.method == "POST":
             safety.check_form(request)
         visit.now = self._store.now()
+        if self._store.broker.is_sharded:
+            visit.shards, visit.outage = len(self._store.broker.shards), self._store.outage()
         if request.method == "POST":
             return self._change(visit)
         if is_change:

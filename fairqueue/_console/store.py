@@ -6,12 +6,14 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from fairqueue._app import FairQueue
+from fairqueue._broker.asking import shards_down, time_ms
 from fairqueue._broker.client import Client
 from fairqueue._broker.stats import QueueStats, Stats
 from fairqueue._console.sharing import SharedReadings
 from fairqueue._errors import PolicyError
 from fairqueue._process import PerProcess
 from fairqueue.monitoring._fair_shares import Share, fair_shares
+from fairqueue.monitoring._shards import outage
 from fairqueue.monitoring._watch import Watch
 from fairqueue.monitoring._words import address
 
@@ -46,7 +48,12 @@ class Store:
     def now(self) -> float:
         """Redis's time. This fails soon if Redis is away, as the app's patient calls would not."""
         self.address()
-        return float(self.broker.read()[0] / 1000)
+        return time_ms(self.broker) / 1000
+
+    def outage(self) -> str | None:
+        """Which of a Cluster's shards are down, in words."""
+        down = self.shared("shards", lambda: shards_down(self.broker))
+        return outage(len(self.broker.shards), down)
 
     def shared(
         self, key: Hashable, read: Callable[[], T], seconds: float = 0, rest: int = REST

@@ -62,6 +62,9 @@ class Visit:
     query: dict[str, str]
     # Redis's time, in Unix seconds.
     now: float = 0
+    # For a Cluster: how many shards it has, and words for any that are down.
+    shards: int = 0
+    outage: str | None = None
     # Why the form that was just sent was refused.
     errors: list[str] = field(default_factory=list)
 

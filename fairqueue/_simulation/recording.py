@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import csv
+import math
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TextIO
@@ -13,7 +14,8 @@ from fairqueue._broker.names import unescape
 from fairqueue._simulation.cells import write_id
 
 COLUMNS = ("arrival_s", "tenant", "duration_s", "cost", "deadline_s", "queue", "task", "member")
-_POLL_S = 0.1
+_POLL_S, _FOLLOW_EVERY_S = 0.1, 1.0
+_LINES_A_TURN = 100
 # An idle worker checks for a recorder every 7.5 seconds.
 _PATIENCE_S = 20.0
 
@@ -43,11 +45,43 @@ class NoWorkerError(RuntimeError):
     pass
 
 
+class _Listener:
+    """Hears one shard. A script sees only the subscribers on its own node."""
+
+    def __init__(self, shard: Broker) -> None:
+        self.shard = shard
+        self.connection: Any = None
+
+    def read_meta(self, field: str) -> Any:
+        return self.shard.client.command("HGET", self.shard.keys.meta, field)
+
+    def subscribe(self, born: bytes) -> None:
+        self.close()
+        self.connection = self.shard.client.new_connection()
+        self.connection.send_command("SUBSCRIBE", self.shard.keys.trace(born.decode()))
+        self.connection.read_response(push_request=True)
+
+    def close(self) -> None:
+        if self.connection:
+            self.connection.disconnect()
+
+
+def _wait_for(listener: _Listener, field: str, gives_up_at: float) -> bytes:
+    while not (value := listener.read_meta(field)):
+        if time.monotonic() > gives_up_at:
+            raise NoWorkerError(
+                f"No worker answered in {_PATIENCE_S:g} s. Start one for this app, and check "
+                "that its Redis user may run PUBSUB and PUBLISH."
+            )
+        time.sleep(_POLL_S)
+    return bytes(value)
+
+
 class Recorder:
     def __init__(self, broker: Broker) -> None:
-        self.rows = self.estimated = self.left_out = 0
-        self._broker = broker
-        self._connection: Any = None
+        self.rows = self.estimated = self.left_out = self.moves = 0
+        self._listeners = [_Listener(shard) for shard in broker.shards]
+        self._follows_at = 0.0 if broker.is_sharded else math.inf
         self._writer: Any = None
         self._expired: list[_Heard] = []
         # By task name: how many ran, and their seconds.
@@ -56,16 +90,17 @@ class Recorder:
     @contextlib.contextmanager
     def attached(self) -> Iterator[None]:
         """Subscribes, and waits until a worker has noticed and switched recording on."""
-        born = self._wait_for("born").decode()
-        self._connection = self._broker.client.new_connection()
+        gives_up_at = time.monotonic() + _PATIENCE_S
         try:
-            channel = self._broker.keys.trace(born)
-            self._connection.send_command("SUBSCRIBE", channel)
-            self._connection.read_response(push_request=True)
-            self._wait_for("trace")
+            for listener in self._listeners:
+                listener.subscribe(_wait_for(listener, "born", gives_up_at))
+            gives_up_at = time.monotonic() + _PATIENCE_S
+            for listener in self._listeners:
+                _wait_for(listener, "trace", gives_up_at)
             yield
         finally:
-            self._connection.disconnect()
+            for listener in self._listeners:
+                listener.close()
 
     def write(
         self, output: TextIO, for_s: float, most: float, on_progress: Callable[[float], None]
@@ -76,25 +111,32 @@ class Recorder:
         began_at = time.monotonic()
         try:
             while (so_far_s := time.monotonic() - began_at) < for_s and self.rows < most:
-                if self._connection.can_read(timeout=0):
-                    self._hear(self._connection.read_response(push_request=True)[-1])
-                else:
+                ready = [it for it in self._listeners if self._hear_some(it, most)]
+                if not ready:
                     output.flush()
-                    self._connection.can_read(timeout=_POLL_S)
+                    self._listeners[0].connection.can_read(timeout=_POLL_S)
+                self._follow_shards()
                 on_progress(so_far_s)
         finally:
             self._write_expired()
 
-    def _wait_for(self, field: str) -> bytes:
-        gives_up_at = time.monotonic() + _PATIENCE_S
-        while not (value := self._broker.client.command("HGET", self._broker.keys.meta, field)):
-            if time.monotonic() > gives_up_at:
-                raise NoWorkerError(
-                    f"No worker answered in {_PATIENCE_S:g} s. Start one for this app, and check "
-                    "that its Redis user may run PUBSUB and PUBLISH."
-                )
-            time.sleep(_POLL_S)
-        return bytes(value)
+    def _hear_some(self, listener: _Listener, most: float) -> bool:
+        """Returns whether it had anything."""
+        for count in range(_LINES_A_TURN):
+            if self.rows >= most or not listener.connection.can_read(timeout=0):
+                return bool(count)
+            self._hear(listener.connection.read_response(push_request=True)[-1])
+        return True
+
+    def _follow_shards(self) -> None:
+        """A shard that has moved finds nobody listening on its new node, and falls silent."""
+        if time.monotonic() < self._follows_at:
+            return
+        self._follows_at = time.monotonic() + _FOLLOW_EVERY_S
+        for listener in self._listeners:
+            if not listener.read_meta("trace") and (born := listener.read_meta("born")):
+                listener.subscribe(born)
+                self.moves += 1
 
     def _hear(self, line: bytes) -> None:
         heard = _Heard.parse(line)

@@ -12,7 +12,7 @@ from redis import RedisError
 
 from fairqueue._broker.stats import Stats
 from fairqueue._errors import LayoutError
-from fairqueue.monitoring import _metrics
+from fairqueue.monitoring import _metrics, _shards
 from fairqueue.monitoring._watch import Watch, Watched
 from fairqueue.monitoring._words import without_passwords
 
@@ -33,7 +33,7 @@ class Collector(registry.Collector):
         if not isinstance(tenants, int) or tenants < 1:
             raise ValueError(f"tenants: {tenants!r} is not a whole number, 1 or more")
         self._watch, self._most = Watch(fq), tenants
-        self._was_up = True
+        self._was_up, self._was_down = True, list[int]()
 
     def describe(self) -> Iterable[Metric]:
         """The names alone, so that registering does not reach for Redis."""
@@ -53,5 +53,8 @@ class Collector(registry.Collector):
             return [_metrics.up(False)]
         if not self._was_up:
             logger.warning("Redis can be read again")
-        self._was_up = True
+        if stats.shards_down != self._was_down:
+            outage = _shards.outage(stats.shards, stats.shards_down)
+            logger.warning("%s", outage or "Every shard answers again")
+        self._was_up, self._was_down = True, stats.shards_down
         return [_metrics.up(True), *_metrics.families(stats, stock)]

@@ -37,6 +37,8 @@ class Surroundings(NamedTuple):
     shared_history: list[Sample] | None
     # `adaptive_lifo` serves the tenant's newest task first now.
     is_newest_first: bool
+    # In words, a copy that it needs and whose shard is down.
+    lost_copy: str | None = None
 
 
 def _task_seconds(figures: QueueStats | TenantStats, record: Record) -> float:
@@ -115,7 +117,7 @@ def _for_own_limits(task: Standing, around: Surroundings, own_s: float) -> Itera
 def starts_in(task: Standing, around: Surroundings) -> float | None:
     """None if that is up to a person or a breaker, or if no task has shown how long one takes."""
     queue, tenant = around.queue, around.tenant
-    is_broken = any(
+    is_broken = around.lost_copy or any(
         one.account or of_copy(one).breaker != "closed" for one in around.copies.values()
     )
     if queue.paused or tenant.held_by == "pause" or not queue.workers or is_broken:

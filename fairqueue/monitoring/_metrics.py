@@ -15,7 +15,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from fairqueue._broker.stats import LateCause, Stats
+from fairqueue._broker.stats import LateCause, QueueStats, Stats
 
 # Each table gives, by a metric's name, its field in the stats and its help.
 _QUEUE_GAUGES = {
@@ -140,6 +140,15 @@ def up(is_up: bool) -> Metric:
     return _gauge("up", "1 if Redis was read. At 0 there is no other metric.", (), [((), is_up)])
 
 
+def _counters(queues: Mapping[tuple[str], QueueStats]) -> Iterator[Metric]:
+    yield from _table(CounterMetricFamily, _QUEUE_COUNTERS, ("queue",), queues)
+    for name, (field, text, label, usual) in _SPLIT_COUNTERS.items():
+        counts = {key: dict.fromkeys(usual, 0) | attrgetter(field)(q) for key, q in queues.items()}
+        rows = (((*key, part), n) for key, parts in counts.items() for part, n in parts.items())
+        yield _family(CounterMetricFamily, name, text, ("queue", label), rows)
+    yield from _table(HistogramMetricFamily, _HISTOGRAMS, ("queue",), queues)
+
+
 def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     queues = {(name,): queue for name, queue in stats.queues.items()}
     yield from _table(GaugeMetricFamily, _QUEUE_GAUGES, ("queue",), queues)
@@ -161,12 +170,8 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
         ("queue",),
         (((name,), count) for name, count in stock.items()),
     )
-    yield from _table(CounterMetricFamily, _QUEUE_COUNTERS, ("queue",), queues)
-    for name, (field, text, label, usual) in _SPLIT_COUNTERS.items():
-        counts = {key: dict.fromkeys(usual, 0) | attrgetter(field)(q) for key, q in queues.items()}
-        rows = (((*key, part), n) for key, parts in counts.items() for part, n in parts.items())
-        yield _family(CounterMetricFamily, name, text, ("queue", label), rows)
-    yield from _table(HistogramMetricFamily, _HISTOGRAMS, ("queue",), queues)
+    # A sum that lacked a shard would fall and then jump, and rate() would count all of it as new.
+    yield from _counters({} if stats.shards_down else queues)
     tenants = {(*key, name): t for key, q in queues.items() for name, t in q.tenants.items()}
     yield from _table(GaugeMetricFamily, _TENANT_GAUGES, ("queue", "tenant"), tenants)
     yield _gauge(
@@ -193,3 +198,10 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     )
     yield _gauge("dead_list_tasks", "Tasks on the dead list now.", (), [((), stats.dead)])
     yield _gauge("policies", "Different policies in use.", (), [((), len(stats.policies))])
+    yield _gauge(
+        "shards", "The store's shards, or 0 if it is no Cluster.", (), [((), stats.shards)]
+    )
+    down = [((), len(stats.shards_down))]
+    yield _gauge(
+        "shards_down", "Shards that did not answer. Above 0 there is no counter.", (), down
+    )

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Sequence
+
 from fairqueue._broker.asking import ShardsDownError, name_shards
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.names import Copy
 from fairqueue._broker.stats import QueueStats, Stats
+from fairqueue.monitoring._obstacles import name_of
 from fairqueue.monitoring._words import counted
 
 
@@ -12,14 +16,20 @@ def store(stats: Stats) -> str | None:
     return f"The store is a Cluster of {counted(stats.shards, 'shard')}." if stats.shards else None
 
 
-def outage(stats: Stats) -> str | None:
-    if not (down := stats.shards_down):
+def outage(shards: int, down: Sequence[int]) -> str | None:
+    if not down:
         return None
     verb, whose = ("do", "Their") if down[1:] else ("does", "Its")
     return (
-        f"{name_shards(down).capitalize()} of {stats.shards} {verb} not answer. {whose} tenants "
+        f"{name_shards(down).capitalize()} of {shards} {verb} not answer. {whose} tenants "
         "and resources wait, and are left out of these figures."
     )
+
+
+def lost_copy(broker: Broker, copy: Copy, down: Container[int]) -> str | None:
+    """Words that follow "waiting for", if the copy's shard is down."""
+    number = broker.home_of(copy.name).number
+    return f"{name_of(copy)}, whose shard {number} does not answer." if number in down else None
 
 
 def half_paused(name: str, queue: QueueStats) -> str:

@@ -36,7 +36,9 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
     _shards.require_tenant(broker, stats, stored.tenant)
     if stored.tenant not in queue.tenants:
         return None
-    needed = (copy for copy in stored.copies if copy.resource in broker.policy().resources)
+    known = (copy for copy in stored.copies if copy.resource in broker.policy().resources)
+    lost = {copy: _shards.lost_copy(broker, copy, stats.shards_down) for copy in known}
+    needed = (copy for copy in lost if not lost[copy])
     is_shared = any(stored.queue in one.queues and one.queues[1:] for one in stats.workers)
     (record,) = records.read_tenants(broker, stored.queue, [stored.tenant])
     is_lifo = broker.policy()._queue(stored.queue).order == "adaptive_lifo"
@@ -49,6 +51,7 @@ def _surroundings(watch: Watch, task: Standing) -> Surroundings | None:
         {one.resource: resource_figures.read_copy(broker, one, stored.tenant) for one in needed},
         history.read(broker, stored.queue, 60) if is_shared else None,
         is_newest_first=is_lifo and bool(record["above"]),
+        lost_copy=next(filter(None, lost.values()), None),
     )
 
 
@@ -77,6 +80,8 @@ def _obstacle(task: Standing, around: Surroundings) -> tuple[str, str]:
     if cause == "member":
         wait = Wait(cause="member", tasks=1, member=stored.member)
         return cause, _obstacles.of_member(wait, stored.tenant, around.settings.member_max_running)
+    if around.lost_copy:
+        return "resource", around.lost_copy
     if copy := task.waits_at:
         state = around.copies.get(copy.resource)
         known = {copy: state} if state else {}

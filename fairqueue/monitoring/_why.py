@@ -4,9 +4,11 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+from fairqueue._broker.asking import shards_down
+from fairqueue._broker.client import UNREACHABLE
 from fairqueue._broker.names import Copy
 from fairqueue._broker.resources import CopyState
-from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, TenantStats
+from fairqueue._broker.stats import RECENT_MINUTES, QueueStats, TenantStats, Wait
 from fairqueue._policy.model import TenantPolicy
 from fairqueue._policy.units import Quota, Rate
 from fairqueue.monitoring import _kept, _obstacles, _shards
@@ -105,13 +107,26 @@ def _queued_parts(
 ) -> list[_Part]:
     """What matters most comes first: work that ages, a resource, and then the most tasks."""
     tenant = queue.tenants[tenant_id]
-    copies = watch.copies(tenant_id, tenant, name)
+    down: list[int] = []
+    try:
+        copies = watch.copies(tenant_id, tenant, name)
+    except UNREACHABLE:
+        if not (down := shards_down(watch.broker)):
+            raise
+        copies = {}
+
+    def words_for(wait: Wait) -> str:
+        if wait.cause == "member":
+            return _obstacles.of_member(wait, tenant_id, settings.member_max_running)
+        lost = wait.resource and _shards.lost_copy(
+            watch.broker, Copy(wait.resource, wait.key), down
+        )
+        return lost or _obstacles.of_wait(wait, copies)
+
     parts = [
         _Part(
             wait.cause,
-            _obstacles.of_member(wait, tenant_id, settings.member_max_running)
-            if wait.cause == "member"
-            else _obstacles.of_wait(wait, copies),
+            words_for(wait),
             wait.tasks,
             wait.held,
             is_rest=not (wait.resource or wait.ahead or wait.member),

@@ -583,3 +583,32 @@ tests:
       - alertname: FairqueueExporterDown
         eval_time: 6m
         exp_alerts: []
+
+  - name: FairqueueShardDown fires while shards stay down
+    interval: 1m
+    input_series:
+      - series: fairqueue_shards_down{job="fairqueue"}
+        values: 0 5 5 5
+    alert_rule_test:
+      - alertname: FairqueueShardDown
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: page, job: fairqueue}
+            exp_annotations:
+              summary: Some of the Cluster's shards do not answer, so their tenants are not served.
+              runbook: docs/runbook.md#fairqueuesharddown
+
+  - name: FairqueueShardDown is silent for a quick failover, and for one exporter that is cut off
+    interval: 1m
+    input_series:
+      - series: fairqueue_shards_down{job="fairqueue",instance="a"}
+        values: 0 5 0 0 0
+      - series: fairqueue_shards_down{job="fairqueue",instance="b"}
+        values: 5 5 5 5 5
+    alert_rule_test:
+      - alertname: FairqueueShardDown
+        eval_time: 1m
+        exp_alerts: []
+      - alertname: FairqueueShardDown
+        eval_time: 4m
+        exp_alerts: []

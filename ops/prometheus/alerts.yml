@@ -118,6 +118,16 @@ groups:
           summary: No exporter can read Redis, so the other alerts are blind.
           runbook: docs/runbook.md#fairqueueredisunreadable
 
+      # The min, so that one exporter which alone cannot reach a node pages nobody.
+      - alert: FairqueueShardDown
+        expr: min by (job) (fairqueue_shards_down) > 0
+        for: 1m
+        labels:
+          severity: page
+        annotations:
+          summary: Some of the Cluster's shards do not answer, so their tenants are not served.
+          runbook: docs/runbook.md#fairqueuesharddown
+
       - alert: FairqueueExporterDown
         expr: |
           max by (job) (up{job=~".*fairqueue.*"}) == 0

@@ -12,6 +12,7 @@ from fairqueue._console.pages import queues
 from fairqueue._console.visit import View, Visit, url
 from fairqueue.monitoring._kept import misfits
 from fairqueue.monitoring._lateness import lacks_worker
+from fairqueue.monitoring._shards import half_paused
 from fairqueue.monitoring._words import counted, listed
 
 _QUEUES, _NOTES, _TROUBLES, _SHARED_QUEUES, _TENANTS = 8, 8, 3, 2, 6
@@ -38,6 +39,8 @@ def _headline(stats: Stats) -> tuple[str, str]:
     if late := {name: queue for name, queue in stats.queues.items() if queue.late}:
         tone = min(map(words.tone, late.values()))
         return tone, f"Work is late {_for_whom(late)}"
+    if stats.shards_down:
+        return "bad", "Part of the store is down"
     if any(map(lacks_worker, stats.queues.values())):
         return "warn", "Nothing is late yet, but work has no worker"
     return "good", "Nothing is late"
@@ -76,6 +79,8 @@ def _notes(visit: Visit, stats: Stats) -> Iterator[Note]:
         to = "See the queue", url("queue", name=name)
         if queue.paused:
             yield Note(f"Queue {name!r} is paused, and holds {counted(queue.held, 'task')}.", *to)
+        if queue.paused_shards:
+            yield Note(half_paused(name, queue), *to)
         if queue.shed_level:
             yield Note(f"Queue {name!r} is shedding new work, at level {queue.shed_level}.", *to)
         if stock.get(name):

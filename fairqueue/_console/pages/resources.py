@@ -34,10 +34,9 @@ def _keys(broker: Broker, name: str, start: int) -> dict[str, Any]:
     overridden = overrides.some_overrides(broker, _NOTABLE_KEYS, name, most_pages=5).found
     if not start:
         copies += [*resource_figures.stopped_keys(broker, name, _NOTABLE_KEYS), *overridden]
-    copies = sorted(set(copies))
-    figures = resource_figures.of_copies(broker, copies)
+    figures = resource_figures.of_keys(broker, sorted(set(copies)))
     return {
-        "keys": {copy.key: it for copy, it in zip(copies, figures, strict=True)},
+        "keys": {copy.key: it for copy, it in figures.items()},
         "overridden": {copy.key for copy in overridden},
     }
 

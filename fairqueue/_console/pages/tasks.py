@@ -7,6 +7,7 @@ from typing import Any
 from werkzeug.exceptions import BadRequest
 
 from fairqueue._broker import admin, directory, finding, listing
+from fairqueue._broker.asking import ShardsDownError, Survey
 from fairqueue._console.store import REST, ROWS, SEARCH_REST, SEARCH_S, Store
 from fairqueue._console.visit import Redirect, View, Visit, url
 from fairqueue._policy.units import MAX_TENANT_BYTES
@@ -23,7 +24,7 @@ def _whole_name(name: str | None, names: list[str]) -> str | None:
 def search(visit: Visit, wanted: listing.Wanted, cursor: str = "") -> listing.Page:
     return visit.store.shared(
         (wanted, cursor),
-        lambda: listing.page(visit.store.broker, wanted, ROWS, cursor, SEARCH_S),
+        lambda: listing.page(visit.store.broker, wanted, ROWS, cursor, SEARCH_S, may_skip=True),
         rest=SEARCH_REST if visit.is_refresh else REST,
     )
 
@@ -55,7 +56,8 @@ def tasks(visit: Visit) -> View:
 
 
 def dead(visit: Visit) -> View:
-    return _listed(visit, "dead.html", "dead", total=admin.count_dead(visit.store.broker))
+    total = sum(Survey(visit.store.broker).each(admin.count_dead))
+    return _listed(visit, "dead.html", "dead", total=total)
 
 
 def _arguments(store: Store, task_id: str) -> dict[str, Any]:
@@ -91,17 +93,34 @@ def task(visit: Visit) -> View:
     return View("task.html", {"task": found, "arguments": arguments, "death": death})
 
 
+def is_known(store: Store, text: str) -> bool:
+    """Whether a tenant has this whole id, as far as the shards that answer can say."""
+    survey = Survey(store.broker)
+    return bool(survey.ask(survey.broker.of_tenant(text), lambda it: directory.is_known(it, text)))
+
+
+def _to_tenants(store: Store, text: str) -> Redirect | None:
+    if len(text.encode(errors="surrogatepass")) > MAX_TENANT_BYTES:
+        return None
+    if is_known(store, text):
+        return Redirect(url("tenant", id=text))
+    if directory.page(store.broker, text, 1, "", SEARCH_S / 2).tenants:
+        return Redirect(url("tenants", q=text))
+    return None
+
+
 def find(visit: Visit) -> Redirect | View:
     if not (text := visit.query.get("q", "").strip()):
         return Redirect(url("tasks"))
-    if visit.store.fq.find(text):
-        return Redirect(url("task", id=text))
-    if len(text.encode(errors="surrogatepass")) <= MAX_TENANT_BYTES:
-        broker = visit.store.broker
-        if directory.is_known(broker, text):
-            return Redirect(url("tenant", id=text))
-        if directory.page(broker, text, 1, "", SEARCH_S / 2).tenants:
-            return Redirect(url("tenants", q=text))
+    try:
+        if finding.find(visit.store.broker, text):
+            return Redirect(url("task", id=text))
+    except ShardsDownError:
+        if tenants := _to_tenants(visit.store, text):
+            return tenants
+        raise
+    if tenants := _to_tenants(visit.store, text):
+        return tenants
     if (ended := _outcome(visit.store, text)).state:
         return Redirect(url("task", id=text))
     return View("no_task.html", {"id": text, "outcome": ended}, is_live=False, status=404)

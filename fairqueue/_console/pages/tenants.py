@@ -10,7 +10,7 @@ from werkzeug.exceptions import BadRequest
 from fairqueue._broker import admin, directory, listing, policies, usage
 from fairqueue._broker.stats import Stats
 from fairqueue._console.pages.settings import Setting, given, settings
-from fairqueue._console.pages.tasks import search
+from fairqueue._console.pages.tasks import is_known, search
 from fairqueue._console.store import ROWS, SEARCH_S, Store
 from fairqueue._console.visit import View, Visit
 from fairqueue._console.words import tone
@@ -77,7 +77,7 @@ def _active(stats: Stats) -> list[str]:
 
 def _search(store: Store, text: str, cursor: str, *, overridden: bool) -> directory.Page:
     found = directory.page(store.broker, text, ROWS, cursor, SEARCH_S, overridden=overridden)
-    if text and not overridden and directory.is_known(store.broker, text):
+    if text and not overridden and is_known(store, text):
         # The one whose whole id was typed comes first, however far the search got.
         others = [name for name in found.tenants if name != text]
         return found._replace(tenants=others if cursor else [text, *others])
