@@ -6,7 +6,7 @@ import bisect
 import contextlib
 import json
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 
 from fairqueue._broker.broker import Broker
@@ -49,11 +49,14 @@ class Figures:
         if outcome not in _NOT_SERVED:
             self._notes.append((task.queue, task.tenant, "served", 0))
 
-    def send(self, broker: Broker) -> None:
-        """What a failed call carried is lost, since a repeat could count it twice."""
-        by_queue: dict[str, _Sums] = defaultdict(_Sums)
+    def send(self, broker: Broker, down: Container[int] = ()) -> None:
+        """What a failed call carried is lost, since a repeat could count it twice.
+
+        So is what belongs to a shard that is `down`.
+        """
+        by_place: dict[tuple[Broker, str], _Sums] = defaultdict(_Sums)
         for queue, tenant, figure, amount_us in self._take_notes():
-            sums = by_queue[queue]
+            sums = by_place[place := (broker.of_tenant(tenant), queue)]
             if figure == "served":
                 sums.served[tenant] += 1
             elif figure == "busy":
@@ -63,9 +66,9 @@ class Figures:
                 sums.counts[f"{figure}:{bucket}"] += 1
                 sums.counts[f"{figure}_ms"] += amount_us
             if len(sums.served) + len(sums.busy_us) >= _TENANTS_A_CALL:
-                _send(broker, queue, by_queue.pop(queue))
-        for queue, sums in by_queue.items():
-            _send(broker, queue, sums)
+                _send(*place, by_place.pop(place), down)
+        for place, sums in by_place.items():
+            _send(*place, sums, down)
 
     def _take_notes(self) -> Iterator[tuple[str, str, str, int]]:
         with contextlib.suppress(IndexError):  # Another thread took the last one.
@@ -73,7 +76,9 @@ class Figures:
                 yield self._notes.popleft()
 
 
-def _send(broker: Broker, queue: str, sums: _Sums) -> None:
+def _send(broker: Broker, queue: str, sums: _Sums, down: Container[int]) -> None:
+    if broker.number in down:
+        return
     figures = {
         "counts": {k: round(n / 1000) if k.endswith("_ms") else n for k, n in sums.counts.items()},
         "served": {escape(tenant): count for tenant, count in sums.served.items()},

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal, NamedTuple
 
 from redis import exceptions
 
+from fairqueue._broker.across import visits
 from fairqueue._broker.broker import LAYOUT, Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, unescape
@@ -180,10 +182,12 @@ def set_repeatable(broker: Broker, lease: str, repeatable: bool) -> bool:
 
 
 def settle(broker: Broker, lease: str, cost: float | None, tokens: Mapping[str, float]) -> None:
-    """`tokens` is by resource."""
+    """`tokens` is by resource. On a Cluster, `broker` is the shard of the task's tenant."""
     worker_id, _, number = lease.rpartition(".")
     amounts = json.dumps({escape(name): amount for name, amount in tokens.items()})
-    broker.run("settle", worker_id, number, "" if cost is None else cost, amounts)
+    hold = broker.run("settle", worker_id, number, "" if cost is None else cost, amounts)
+    if isinstance(hold, bytes):
+        visits.settle(broker, json.loads(hold), tokens)
 
 
 def sweep(
@@ -216,11 +220,21 @@ def sweep(
     )
 
 
-def keep_slots(broker: Broker, worker_id: str, keeping: Keeping, lasts_s: float) -> None:
-    """Counts the worker's slots toward those queues' for `lasts_s`. With 0 slots it leaves them."""
+def keep_slots(
+    broker: Broker, worker_id: str, keeping: Keeping, lasts_s: float, held: int | None = None
+) -> dict[str, tuple[int, int]]:
+    """Counts the worker's slots toward those queues' for `lasts_s`. With 0 slots it leaves them.
+
+    Returns the slots and the free slots of each queue's other workers. `held` is for a Cluster.
+    """
+    others: dict[str, tuple[int, int]] = {}
     for start in range(0, len(keeping.queues), _QUEUES_A_CALL):
         some = keeping._replace(queues=keeping.queues[start : start + _QUEUES_A_CALL])
-        broker.run("keep_slots", worker_id, ms(lasts_s), some.pack())
+        rows = broker.run(
+            "keep_slots", worker_id, ms(lasts_s), some.pack(), "" if held is None else held
+        )
+        others |= {unescape(queue): (slots, free) for queue, slots, free in rows}
+    return others
 
 
 def sign_off(broker: Broker, info: WorkerInfo) -> None:
@@ -245,12 +259,12 @@ def pass_on(broker: Broker, token: bytes) -> None:
 
 def recheck(broker: Broker, queues: Sequence[str], reason: str = "") -> None:
     """Has the next sweeps judge the queues' tenants again, since the policy may be new."""
-    for start in range(0, len(queues), _QUEUES_A_CALL):
-        broker.run("recheck_queues", reason, *map(escape, queues[start : start + _QUEUES_A_CALL]))
+    for shard, start in itertools.product(broker.shards, range(0, len(queues), _QUEUES_A_CALL)):
+        shard.run("recheck_queues", reason, *map(escape, queues[start : start + _QUEUES_A_CALL]))
 
 
 def eviction_policy(broker: Broker) -> str | None:
     """The server's `maxmemory-policy`."""
-    info = broker.client.command("INFO", "memory")
+    info = broker.shards[0].client.command("INFO", "memory")
     lines = (info.decode() if isinstance(info, bytes) else info).splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line).get("maxmemory_policy")

@@ -5,11 +5,15 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
+from fairqueue._broker.across import visits
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE
 
 # By a letter's kind. Each is given the shard that posted it, and the rest of its words.
-_CARRIERS: dict[str, Callable[..., object]] = {}
+_CARRIERS: dict[str, Callable[..., object]] = {
+    "turn": visits.carry_turn,
+    "wait": visits.carry_wait,
+}
 
 
 def carry(shard: Broker, lent: Sequence[bytes]) -> None:

@@ -84,7 +84,7 @@ class Current:
         lease = lease_id_in(str((request.properties or {}).get("delivery_tag")))
         if lease and given:
             try:
-                leasing.settle(self._broker, lease, cost, amounts)
+                leasing.settle(self._broker.of_tenant(self.tenant), lease, cost, amounts)
             except (RedisError, OSError) as error:
                 # The work is done and paid for, so this must not fail it.
                 logger.warning("Task %r keeps its estimates: %s", task.name, error)

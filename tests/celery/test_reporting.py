@@ -63,7 +63,7 @@ def test_an_outage_repeats_no_report_that_was_made(fleet, monkeypatch, by_anothe
         later = broker.now() + 3600
         broker.clock = lambda: later
         other = reporting.Reporter(fleet.app, broker)
-        assert other.can_report("celery")
+        assert other.can_report("celery", 0)
         assert other.drain("celery") == 2
     assert reporter.drain("celery") == (0 if by_another_worker else 2)
     assert called == ids

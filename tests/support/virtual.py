@@ -170,6 +170,9 @@ class World:
             gone += leasing.renew(self.broker, worker, running_us)
         return gone
 
+    def keep_slots(self, worker, keeping):
+        leasing.keep_slots(self.broker, worker, keeping, 3)
+
     def sweep(self, queues="q", insist=True):
         """By a worker that holds no lease. Unless it insists, it sweeps only what is due."""
         info = WorkerInfo("sweeper", "host", 1, queues.split(), "")
@@ -282,7 +285,7 @@ class Pool:
 
     def beat(self):
         if self.keeping:
-            leasing.keep_slots(self.world.broker, self.worker, self.keeping, 3)
+            self.world.keep_slots(self.worker, self.keeping)
 
     def pull(self):
         world = self.world

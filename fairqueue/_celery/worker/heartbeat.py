@@ -10,10 +10,10 @@ from typing import Any
 
 from celery.utils.time import rate
 
-from fairqueue._broker import leasing
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import WorkerInfo
 from fairqueue._broker.rules import TaskFacts
+from fairqueue._broker.worker_calls import WorkerCalls
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.held import HeldLeases
 from fairqueue._celery.worker.kept import KeptSlots
@@ -69,7 +69,7 @@ class Heartbeat:
     def __init__(
         self,
         consumer: Any,
-        broker: Broker,
+        calls: WorkerCalls,
         *,
         subscription: Subscription,
         leases: HeldLeases,
@@ -81,9 +81,9 @@ class Heartbeat:
         self.info: WorkerInfo | None = None
         # How long a worker with tasks leaves between beats. The intake's thread reads it.
         self.pace_s = _BUSY_S
-        self._consumer, self._broker, self._subscription = consumer, broker, subscription
+        self._consumer, self._broker, self._subscription = consumer, calls.broker, subscription
         self._leases, self._alarm, self._after_sweep = leases, alarm, after_sweep
-        self._kept, self._beats = kept, 0
+        self._calls, self._kept, self._beats = calls, kept, 0
         self._beat_at = self._swept_at = self._sweep_by = self._figures_sent_at = -math.inf
         # The last sweep left work for the next.
         self._is_behind = False
@@ -102,7 +102,7 @@ class Heartbeat:
             self._beat_at, self._beats = now, self._beats + 1
             if now - self._figures_sent_at >= chores_pace(self.pace_s):
                 self._figures_sent_at = now
-                leases.figures.send(self._broker)
+                self._calls.send_figures(leases.figures)
         self._kept.tell(every_s=self.pace_s)
         every_s = busy_s if leases or self._late else idle_s
         info = WorkerInfo(
@@ -112,8 +112,9 @@ class Heartbeat:
             self._subscription.queues(),
             self._broker.policy()._fingerprint,
         )
-        if info != self.info or now >= min(self._swept_at + every_s, self._sweep_by):
-            self._sweep(info, lasts_s=max(3.0, 2 * idle_s))
+        is_regular = info != self.info or now >= self._swept_at + every_s
+        if is_regular or now >= self._sweep_by:
+            self._sweep(info, max(3.0, 2 * idle_s), is_regular=is_regular)
         wake_at = min(self._beat_at + busy_s, self._swept_at + every_s, self._sweep_by)
         return max(0.001, min(_CHANGES_S, wake_at - time.monotonic()))
 
@@ -122,7 +123,7 @@ class Heartbeat:
         running = [(name, lease.running_us()) for name, lease in leases.items()]
         for name, running_us in running:
             self._leases.count_run(leases[name], running_us)
-        for name in leasing.renew(self._broker, self._leases.worker_id, running):
+        for name in self._calls.renew(running):
             if not leases[name].ending and self._leases.forget(leases[name]):
                 stored = leases[name].stored
                 logger.warning(
@@ -132,26 +133,25 @@ class Heartbeat:
                 if not leases[name].started_at:
                     leases[name].end("unstarted")
 
-    def _sweep(self, info: WorkerInfo, lasts_s: float) -> None:
+    def _sweep(self, info: WorkerInfo, lasts_s: float, *, is_regular: bool) -> None:
         learn_task_facts(self._broker, self._consumer)
         is_changed, stock = info != self.info, self._leases.take_stock()
-        if is_changed:
-            leasing.recheck(self._broker, info.queues)
         # Another worker may sweep a late queue each time, and this one must see it recover.
         watched = set() if self._is_behind else self._late.intersection(info.queues)
-        swept = leasing.sweep(
-            self._broker,
+        swept = self._calls.sweep(
             info,
             lasts_s,
             held=len(stock.ids),
             replaces=self.info,
             insisted=watched,
             queue_list=self._subscription.queue_list(list(info.queues)),
+            is_regular=is_regular,
         )
-        self._swept_at, self._is_behind = time.monotonic(), swept.again_in_s == 0
-        self._sweep_by = self._swept_at + (
-            math.inf if swept.again_in_s is None else swept.again_in_s
-        )
+        now, self._is_behind = time.monotonic(), swept.again_in_s == 0
+        self._sweep_by = now + (math.inf if swept.again_in_s is None else swept.again_in_s)
+        # On a Cluster, one that is not regular has been only where it was asked for.
+        if is_regular or not self._broker.is_sharded:
+            self._swept_at = now
         self.pace_s = pace_in_fleet_of(swept.worker_count)
         self._leases.give_back_unknown(swept.lease_ids, stock)
         if is_changed:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import math
-import secrets
 import time
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -13,9 +12,9 @@ from typing import NamedTuple
 from redis import RedisError
 
 from fairqueue._broker import leasing
-from fairqueue._broker.broker import Broker
 from fairqueue._broker.figures import Figures
 from fairqueue._broker.leasing import CALL_LEASES, Ending, Fetched, Keeping, QueueList
+from fairqueue._broker.worker_calls import WorkerCalls
 from fairqueue._celery.worker.alarm import Alarm
 from fairqueue._celery.worker.lease import Lease
 
@@ -41,13 +40,13 @@ class HeldLeases:
     """
 
     def __init__(
-        self, broker: Broker, alarm: Alarm, on_reports: Callable[[list[str]], None]
+        self, calls: WorkerCalls, alarm: Alarm, on_reports: Callable[[list[str]], None]
     ) -> None:
         self.figures = Figures()
-        self.worker_id = secrets.token_hex(6)
+        self.worker_id = calls.worker_id
         # When Celery last cancelled a task here.
         self.interrupted_at = -math.inf
-        self._broker, self._alarm, self._on_reports = broker, alarm, on_reports
+        self._calls, self._alarm, self._on_reports = calls, alarm, on_reports
         self._by_id: dict[str, Lease] = {}
         # Those that take a slot, and those that Celery holds back for a rate limit of its own.
         self._busy: set[Lease] = set()
@@ -99,10 +98,8 @@ class HeldLeases:
         if free:
             self._next_number += free
         try:
-            fetched = leasing.fetch(
-                *(self._broker, self.worker_id, number, free, queues, endings),
-                strict=strict,
-                keeping=keeping,
+            fetched = self._calls.fetch(
+                number, free, queues, endings, strict=strict, keeping=keeping
             )
         except BaseException:
             # If only the reply was lost, the broker has granted the new leases. Give them back.
@@ -112,7 +109,7 @@ class HeldLeases:
             self._by_id.pop(ending.lease_id, None)
         if fetched.reporting:
             self._on_reports(fetched.reporting)
-        pairs, policy = zip(ids, fetched.tasks, strict=False), self._broker.policy()
+        pairs, policy = zip(ids, fetched.tasks, strict=False), self._calls.broker.policy()
         leases = [Lease(*pair, policy, self._on_end) for pair in pairs]
         for lease in leases:
             self._by_id[lease.id] = lease
@@ -175,7 +172,7 @@ class HeldLeases:
 
     def _set_repeatable(self, lease: Lease, repeatable: bool) -> None:
         with contextlib.suppress(RedisError, OSError):
-            if leasing.set_repeatable(self._broker, lease.id, repeatable):
+            if self._calls.set_repeatable(lease.id, repeatable):
                 return
         lease.end("unstarted")
 

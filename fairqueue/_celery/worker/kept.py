@@ -5,9 +5,8 @@ from __future__ import annotations
 import math
 import time
 
-from fairqueue._broker import leasing
-from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Keeping
+from fairqueue._broker.worker_calls import WorkerCalls
 from fairqueue._celery.worker.held import HeldLeases
 from fairqueue._celery.worker.pool import PoolWatch, is_shutting_down
 from fairqueue._celery.worker.subscription import Subscription
@@ -20,16 +19,16 @@ class KeptSlots:
     """Any thread may call `current`. The rest is the heartbeat's, until its thread ends."""
 
     def __init__(
-        self, broker: Broker, subscription: Subscription, leases: HeldLeases, pool: PoolWatch
+        self, calls: WorkerCalls, subscription: Subscription, leases: HeldLeases, pool: PoolWatch
     ) -> None:
-        self._broker, self._subscription = broker, subscription
+        self._calls, self._subscription = calls, subscription
         self._leases, self._pool = leases, pool
         self._told: Keeping | None = None
         self._told_at = -math.inf
 
     def current(self) -> Keeping | None:
         """The broker counts the leases itself, so these are the slots that leases may fill."""
-        keeping = self._broker.policy()._keeping_queues
+        keeping = self._calls.broker.policy()._keeping_queues
         queues = (
             [name for name in self._subscription.queues() if name in keeping] if keeping else []
         )
@@ -43,14 +42,12 @@ class KeptSlots:
         if keeping == self._told and now - self._told_at < every_s:
             return
         left = set(self._told.queues if self._told else ()) - set(keeping.queues if keeping else ())
-        worker_id, lasts_s = self._leases.worker_id, _BEATS_LISTED * every_s
-        leasing.keep_slots(self._broker, worker_id, Keeping(0, sorted(left)), lasts_s)
+        lasts_s = _BEATS_LISTED * every_s
+        self._calls.keep_slots(Keeping(0, sorted(left)), lasts_s)
         if keeping:
-            leasing.keep_slots(self._broker, worker_id, keeping, lasts_s)
+            self._calls.keep_slots(keeping, lasts_s)
         self._told, self._told_at = keeping, now
 
     def leave(self) -> None:
         if self._told:
-            leasing.keep_slots(
-                self._broker, self._leases.worker_id, self._told._replace(slots=0), 0
-            )
+            self._calls.keep_slots(self._told._replace(slots=0), 0)

@@ -138,12 +138,13 @@ class Reports:
         self.is_closing = False
         self._subscription, self._reporter = subscription, reporter
         self._is_fetch_behind = is_fetch_behind
-        # Queues that have reports: as any thread has noted them, and as this one has taken them up.
-        self._noted: deque[str] = deque(maxlen=10_000)
-        self._due: dict[str, None] = {}
+        # The shards and queues that have reports: as any thread has noted them, and as this one
+        # has taken them up.
+        self._noted: deque[tuple[int, str]] = deque(maxlen=10_000)
+        self._due: dict[tuple[int, str], None] = {}
 
-    def note(self, queues: Iterable[str]) -> None:
-        self._noted.extend(queues)
+    def note(self, queues: Iterable[str], shard: int = 0) -> None:
+        self._noted.extend([(shard, queue) for queue in queues])
         self.wake.set()
 
     def step(self) -> None:
@@ -151,10 +152,12 @@ class Reports:
             self._due[self._noted.popleft()] = None
         own = set(self._subscription.queues())
         try:
-            for queue in list(self._due):
-                if queue in own or self._reporter.can_report(queue):
-                    self._reporter.drain(queue, self._may_take_more)
-                del self._due[queue]
+            for shard, queue in list(self._due):
+                # One that fails goes to the back, so that a shard which is down holds up no other.
+                self._due[shard, queue] = self._due.pop((shard, queue))
+                if queue in own or self._reporter.can_report(queue, shard):
+                    self._reporter.drain_shard(queue, shard, self._may_take_more)
+                del self._due[shard, queue]
         finally:
             databases.close_connections()
 

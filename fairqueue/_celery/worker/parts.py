@@ -4,12 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import secrets
+import threading
 from typing import Any
 
 from redis import RedisError
 
 from fairqueue._broker import leasing
+from fairqueue._broker.across.worker import Listeners, ShardedCalls
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.worker_calls import WorkerCalls
 from fairqueue._celery.options import TaskCatalogue
 from fairqueue._celery.worker import databases
 from fairqueue._celery.worker.alarm import Alarm, HubAlarm, ThreadAlarm
@@ -23,11 +27,14 @@ from fairqueue._celery.worker.oversight import Oversight
 from fairqueue._celery.worker.pool import PoolWatch, is_shutting_down_cold
 from fairqueue._celery.worker.puller import Puller
 from fairqueue._celery.worker.reporting import Reporter
+from fairqueue._celery.worker.shard_waiter import ShardWaiter
 from fairqueue._celery.worker.subscription import Subscription
 from fairqueue._errors import LayoutError
 from fairqueue._limits.outcomes import warn_of_unknown_errors
 
 logger = logging.getLogger("fairqueue")
+
+_PROBE_EVERY_S = 0.1
 
 
 class WorkerParts:
@@ -42,6 +49,8 @@ class WorkerParts:
     - "reports" tells the result backend of tasks that ended in the broker.
     - "intake" takes tasks in from producers without fairqueue, and from layout 1.
     - "oversight" adjusts adaptive limits, and times a fan-out's items.
+    - On a Cluster, "mail" carries letters between shards, "shards" looks for those that are down,
+      and each shard has a "wait".
     """
 
     def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, intake: Intake):
@@ -50,10 +59,12 @@ class WorkerParts:
         subscription, oversight = Subscription(consumer), Oversight(broker, consumer.pool)
         self._reporter = Reporter(consumer.app, broker, databases.close_connections)
         self._reports = Reports(subscription, self._reporter, lambda: self._puller.is_catching_up)
-        leases = HeldLeases(broker, alarm, self._reports.note)
+        self._loops: dict[str, Loop] = {}
+        calls = self._calls = self._make_calls(alarm)
+        leases = HeldLeases(calls, alarm, self._reports.note)
         self._alarm, self._subscription, self._leases = alarm, subscription, leases
         self._pool = PoolWatch(consumer, leases, oversight, alarm)
-        kept = self._kept = KeptSlots(broker, subscription, leases, self._pool)
+        kept = self._kept = KeptSlots(calls, subscription, leases, self._pool)
         self._puller = Puller(
             consumer,
             subscription=subscription,
@@ -65,15 +76,19 @@ class WorkerParts:
         )
         self._heartbeat = Heartbeat(
             consumer,
-            broker,
+            calls,
             subscription=subscription,
             leases=leases,
             kept=kept,
             alarm=alarm,
             after_sweep=self._after_sweep,
         )
-        self._waiter = Waiter(broker, self._puller.wants_work, alarm)
-        self._loops = {
+        self._waiter = (
+            ShardWaiter(calls, alarm)
+            if isinstance(calls, ShardedCalls)
+            else Waiter(broker, self._puller.wants_work, alarm)
+        )
+        self._loops |= {
             "reports": Loop("reports", self._reports.step, self._reports.wake),
             "intake": Loop("intake", self._take_in),
             "oversight": Loop("oversight", oversight.step, oversight.wake),
@@ -113,7 +128,7 @@ class WorkerParts:
                 lease.end_unfinished(was_told_to_stop=is_shutting_down_cold())
         with contextlib.suppress(RedisError, OSError, LayoutError):
             self._leases.send_endings()
-            self._leases.figures.send(self._broker)
+            self._calls.send_figures(self._leases.figures)
         for name, loop in self._loops.items():
             # The heartbeat keeps the leases of those threads until the process exits.
             if name != "heartbeat" or not self._leases:
@@ -122,8 +137,24 @@ class WorkerParts:
         self._waiter.stop()
         if self._heartbeat.info:
             with contextlib.suppress(RedisError, OSError):
-                leasing.sign_off(self._broker, self._heartbeat.info)
+                self._calls.sign_off(self._heartbeat.info)
                 self._kept.leave()
+
+    def _make_calls(self, alarm: Alarm) -> WorkerCalls:
+        worker_id, has_letters = secrets.token_hex(6), threading.Event()
+        if not self._broker.is_sharded:
+            return WorkerCalls(self._broker, worker_id)
+        calls = ShardedCalls(
+            self._broker, worker_id, Listeners(self._reports.note, alarm.ring, has_letters.set)
+        )
+
+        def probe() -> float:
+            calls.probe()
+            return _PROBE_EVERY_S
+
+        self._loops["mail"] = Loop("mail", calls.shards.carry_letters, has_letters)
+        self._loops["shards"] = Loop("shards", probe)
+        return calls
 
     def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.

@@ -34,7 +34,7 @@ class ReportLease:
         self.steps_done = self.failures = 0
         # It lapsed, and another worker has taken the reports over.
         self.is_lost = False
-        self._broker, self._queue = broker, queue
+        self.broker, self._queue = broker, queue
 
     def finish_first(self) -> None:
         self.reports.popleft()
@@ -42,7 +42,7 @@ class ReportLease:
 
     def renew(self) -> None:
         """Also drops the finished reports, so that no worker makes them again if this one dies."""
-        if not reports.renew(self._broker, self._queue, self.id, len(self.reports)):
+        if not reports.renew(self.broker, self._queue, self.id, len(self.reports)):
             self.is_lost = True
 
     @contextlib.contextmanager

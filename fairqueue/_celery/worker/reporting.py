@@ -93,31 +93,34 @@ class Reporter:
         # The worker's name, if it sends task events.
         self.event_hostname: str | None = None
         self._app, self._broker, self._reconnect = app, broker, reconnect
-        # By queue: the lease that a `drain` was working on when it raised.
-        self._unfinished: dict[str, ReportLease] = {}
+        # By shard and queue: the lease that a `drain` was working on when it raised.
+        self._unfinished: dict[tuple[int, str], ReportLease] = {}
 
-    def can_report(self, queue: str) -> bool:
+    def can_report(self, queue: str, shard: int) -> bool:
         """Whether the queue's tasks are this app's, whose result backend is the one to tell."""
-        if queue in self._unfinished:
+        if (shard, queue) in self._unfinished:
             return True
-        return reports.next_task_name(self._broker, queue) in self._app.tasks
+        return reports.next_task_name(self._broker.shards[shard], queue) in self._app.tasks
 
-    def drain(self, queue: str, may_take_more: Callable[[], bool] = lambda: True) -> int:
+    def drain(self, queue: str) -> int:
         """Makes the queue's reports, and returns how many. It raises if it meets an outage."""
-        lease, made = self._unfinished.get(queue), 0
+        return sum(self.drain_shard(queue, shard) for shard in range(len(self._broker.shards)))
+
+    def drain_shard(
+        self, queue: str, shard: int, may_take_more: Callable[[], bool] = lambda: True
+    ) -> int:
+        broker, lease, made = self._broker.shards[shard], self._unfinished.get((shard, queue)), 0
         if lease:
             lease.renew()
         while True:
             if lease:
                 made += self._work_through(lease, queue)
-            finished, lease = lease.id if lease else "", ReportLease(self._broker, queue)
-            lease.reports += reports.take(
-                self._broker, queue, lease.id, finished, more=may_take_more()
-            )
+            finished, lease = lease.id if lease else "", ReportLease(broker, queue)
+            lease.reports += reports.take(broker, queue, lease.id, finished, more=may_take_more())
             if not lease.reports:
-                self._unfinished.pop(queue, None)
+                self._unfinished.pop((shard, queue), None)
                 return made
-            self._unfinished[queue] = lease
+            self._unfinished[shard, queue] = lease
 
     def _work_through(self, lease: ReportLease, queue: str) -> int:
         count = len(lease.reports)
@@ -172,7 +175,7 @@ class Reporter:
     def _report(self, lease: ReportLease, report: Report) -> None:
         kind, name, stored = report
         if kind == "then":
-            send_callback(self._app, self._broker, name)
+            send_callback(self._app, lease.broker, name)
         if stored is None:
             return
         error = _error_for(kind, stored)

@@ -98,7 +98,7 @@ end
 -- The keys of a queue whose names have no further part.
 keys.QUEUE_PARTS = {
   'counts', 'scheduled', 'oldest', 'expiry', 'timers', 'shed', 'debtors', 'at-share', 'wake', 'reports',
-  'report-leases', 'own-oldest', 'late-at', 'slots', 'slot-times', 'history', 'long-history',
+  'report-leases', 'own-oldest', 'late-at', 'slots', 'slot-times', 'history', 'long-history', 'news',
 }
 
 function keys.of_queue(queue_key, part)

@@ -4,6 +4,8 @@
 -- the tenants that could use the slot, one that already has its weight's share of their slots, counting
 -- this one, is set aside until one of its tasks ends or the others have caught up. Somebody is always
 -- below the mean, so no slot idles for this.
+--
+-- On a Cluster, `ctx.view` has the tenants of the other shards (`scripts/fetch_shard.lua`).
 local keys = require('call.keys')
 local util = require('call.util')
 local tenants = require('records.tenant')
@@ -13,7 +15,10 @@ local index = require('fairness.index')
 local call = redis.call
 
 local ROUNDING = 1 - 1e-9
-local NO_LINES = {}
+local NO_LINES, NOBODY = {}, { weight = 0, running = 0, bystanders = 0, bystander_weight = 0 }
+-- On a Cluster a backlogged tenant may lead by this much of a slot's time, so that a worker need not go to
+-- another shard after each brief task. Any tenant may lead by what tells newcomers apart.
+local BACKLOG_LEAD_NS, LEAST_LEAD = 25000000, 1000
 
 local choosing = {}
 
@@ -32,6 +37,10 @@ local function head_of(ctx, q, line)
     call('ZREM', key, id) -- Redis has evicted the record.
     ctx.budget = ctx.budget - 1
   end
+end
+
+function choosing.head(ctx, q)
+  return q.main_line.count > 0 and head_of(ctx, q, '') or nil
 end
 
 local function survey_line(ctx, q, line, totals, survey)
@@ -60,14 +69,17 @@ local function survey_lines(ctx, q, worker, main_head)
   return survey
 end
 
+choosing.survey = survey_lines
+
 -- A bystander counts with one slot at most. Its others may not be free for hours, and a share that
 -- counted them could be all the slots that are left.
-local function slots_per_weight(q, survey)
-  if survey.weight <= 0 then
+local function slots_per_weight(q, survey, others)
+  local slots, weight = survey.running + others.running + 1, survey.weight + others.weight
+  if weight <= 0 then
     return math.huge
   end
-  local slots = survey.running + 1
-  return math.max(slots / survey.weight, (slots + q.bystanders) / (survey.weight + q.bystander_weight))
+  return math.max(slots / weight,
+    (slots + q.bystanders + others.bystanders) / (weight + q.bystander_weight + others.bystander_weight))
 end
 
 local function set_at_share(ctx, t, is_at_share)
@@ -92,26 +104,39 @@ local function bring_back(ctx, q, share, has_choice)
   end
 end
 
+-- Gives nothing if a tenant of another shard is to go first.
+local function choose(ctx, q, t, least_used)
+  local view = ctx.view
+  if not view then
+    clock.move_to(q, least_used)
+  elseif view.limit then
+    local lead = (q.extra.base or 0) + clock.rank(t) - view.limit
+    if lead > LEAST_LEAD + (t.queued > 1 and BACKLOG_LEAD_NS / t.weight or 0) then
+      return nil
+    end
+  end
+  return tenants.touch(t)
+end
+
 -- Gives nothing if no tenant can start a task on this worker.
 function choosing.next_tenant(ctx, q, worker)
   -- With one line and nobody set aside, a head that runs nothing is below any share.
   local head = not q.extra.lines and q.at_share == 0 and q.main_line.count > 0 and head_of(ctx, q, '')
   if head and head.running == 0 then
-    clock.move_to(q, head.used)
-    return tenants.touch(head)
+    return choose(ctx, q, head, head.used)
   end
+  local others = ctx.view and not ctx.view.insists and ctx.view.queues[q.name] or NOBODY
   while ctx.budget > 0 do
     local survey = survey_lines(ctx, q, worker, head)
     head = nil
     local t = survey.best
-    local share = slots_per_weight(q, survey)
-    if not (q.at_share > 0 and bring_back(ctx, q, share, t ~= nil)) then
+    local share = slots_per_weight(q, survey, others)
+    if not (q.at_share > 0 and bring_back(ctx, q, share, t ~= nil or others.weight > 0)) then
       if not t then
         return nil
       elseif t.running / t.weight < share * ROUNDING or t.may_pass_share or q.rules.by_cost then
         t.may_pass_share = false
-        clock.move_to(q, survey.least_used)
-        return tenants.touch(t)
+        return choose(ctx, q, t, survey.least_used)
       end
       set_at_share(ctx, t, true)
     end

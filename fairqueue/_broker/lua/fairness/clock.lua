@@ -21,7 +21,7 @@ local call, min, max = redis.call, math.min, math.max
 
 -- Clocks are rebased here, and debt is capped, so that a double keeps every nanosecond.
 local REBASE_AT, MOST_DEBT = 2 ^ 51, 2 ^ 51
-local FIRST_ESTIMATE_US = 1000000
+local FIRST_ESTIMATE_US, TOLD_FOR_MS = 1000000, 30000
 local NO_LINES = {}
 
 local clock = {}
@@ -74,6 +74,7 @@ end
 local function rebase(q)
   local shift = q.clock
   q.epoch, q.extra.shift, q.extra.pass, q.extra.is_rebasing = q.epoch + 1, shift, '0', true
+  q.extra.base = q.extra.base and q.extra.base + shift
   q.clock, q.lifted, q.most_used = 0, 0, max(0, q.most_used - shift)
   q.unpaid, q.unpaid_until, q.inherited_until, q.wakes = 0, 0, 0, true
   for _, t in pairs(q.tenants) do
@@ -103,8 +104,16 @@ local function used_at_head(ctx, q, line)
   return id and tenants.peek(ctx, q, id).used or q.clock
 end
 
+-- Whether it keeps time with other shards (`fairness/following.lua`).
+function clock.is_told(ctx, q)
+  return q.extra.told_at and ctx.now - q.extra.told_at < TOLD_FOR_MS
+end
+
 -- Brings the clock up to date without starting a task.
 function clock.advance(ctx, q)
+  if q.extra.told_at and clock.is_told(ctx, q) then
+    return
+  end
   local least = q.main_line.count > 0 and used_at_head(ctx, q, '')
   for line, totals in pairs(q.extra.lines or NO_LINES) do
     if totals.count > 0 then

@@ -8,6 +8,7 @@
 local keys = require('call.keys')
 local util = require('call.util')
 local tenants = require('records.tenant')
+local wake = require('records.wake')
 local claims = require('fairness.claims')
 local clock = require('fairness.clock')
 local members = require('fairness.members')
@@ -58,6 +59,13 @@ local function lift(ctx, t)
   local inherited = t.is_active and 0 or newcomers.admit(t)
   clock.lift(t)
   t.used, t.is_active, t.q.wakes = t.used + inherited, true, true
+  if ctx.keys.shard then
+    t.extra.inherited = inherited > 0 and inherited or nil
+    t.q.extra.has_new_debtors = inherited > 0 or t.q.extra.has_new_debtors
+    if not ctx.view then -- Or this call's own worker sees it.
+      wake.news(t.q)
+    end
+  end
 end
 
 local function place_in_line(t, line, is_member, rank)

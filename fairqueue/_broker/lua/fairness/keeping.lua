@@ -3,6 +3,7 @@
 -- A worker starts a task, from any of its queues, only if that leaves free what its queues keep. Otherwise
 -- it starts one that has a claim (`fairness/claims.lua`) on those slots. Everyone else always gets one slot.
 local keys = require('call.keys')
+local rules = require('call.rules')
 local capacity = require('records.capacity')
 local tenants = require('records.tenant')
 local choosing = require('fairness.choosing')
@@ -16,11 +17,16 @@ local PASSES_EVERY_MS = '250'
 
 local keeping = {}
 
+local function has_less_room(a, b)
+  return a.room < b.room
+end
+
 -- `text` is the worker's slots, and then its queues that keep some, joined by spaces. `ended` is how many of
 -- its leases the call has ended. Returns each queue's slots (`records/capacity.lua`), the fewest first.
-function keeping.open(ctx, worker_id, text, ended)
+-- On a Cluster its leases are on many shards, so it says how many it has `held`.
+function keeping.open(ctx, worker_id, text, ended, held)
   local room, names = string.match(text, '^(%d+)(.*)$')
-  local leases = max(0, call('HLEN', keys.leases(ctx, worker_id)) - 1 - ended)
+  local leases = held or max(0, call('HLEN', keys.leases(ctx, worker_id)) - 1 - ended)
   local found, budget = {}, ctx.budget
   for name in string.gmatch(names, '%S+') do
     local q = queues.load(ctx, name)
@@ -30,20 +36,48 @@ function keeping.open(ctx, worker_id, text, ended)
     end
   end
   ctx.budget = budget -- Or a worker with very many such queues could start nothing.
-  table.sort(found, function(a, b)
-    return a.room < b.room
-  end)
+  table.sort(found, has_less_room)
   return found
 end
 
-local function add_wants(wants, q)
-  local kept = q.rules.kept
+-- The same on a Cluster, from what the worker knows of each queue: name, room, free, own_free, and
+-- `elsewhere`, the running tasks of each claim on the other shards.
+function keeping.open_across(ctx, all_slots)
+  local budget = ctx.budget
+  for _, slots in ipairs(all_slots) do
+    slots.q = queues.load(ctx, slots.name)
+    if slots.q.rules.kept then
+      claims.follow_caller(ctx, slots.q)
+    end
+  end
+  ctx.budget = budget
+  table.sort(all_slots, has_less_room)
+  return all_slots
+end
+
+local function running_under(slots, name)
+  return claims.totals(slots.q, name).running + (slots.elsewhere and slots.elsewhere[name] or 0)
+end
+
+local function slots_of(worker, q)
+  for _, slots in ipairs(worker.kept) do
+    if slots.q == q then
+      return slots
+    end
+  end
+  return { q = q }
+end
+
+local function add_wants(wants, slots)
+  local kept = slots.q.rules.kept
   if kept then
     wants.headroom, wants.reserved = wants.headroom + kept.headroom, wants.reserved + kept.all_reserved
-    for name, totals in pairs(q.extra.claims or {}) do
-      local used = min(kept.reserved[name] or 0, totals.running)
+    local names = slots.q.extra.claims or {}
+    for name in pairs(slots.elsewhere and rules.merge(names, slots.elsewhere) or names) do
+      local running = running_under(slots, name)
+      local used = min(kept.reserved[name] or 0, running)
       wants.reserved = wants.reserved - used
-      wants.in_use = wants.in_use + (name == claims.HEADROOM and totals.running or used)
+      wants.in_use = wants.in_use + (name == claims.HEADROOM and running or used)
     end
   end
 end
@@ -53,7 +87,7 @@ end
 function keeping.is_open(all_slots)
   local wants, is_open, has_headroom = { reserved = 0, headroom = 0, in_use = 0 }, true, true
   for i, slots in ipairs(all_slots) do
-    add_wants(wants, slots.q)
+    add_wants(wants, slots)
     local is_last_of_its_size = not all_slots[i + 1] or all_slots[i + 1].room > slots.room
     if is_last_of_its_size and slots.room - slots.free > wants.in_use then
       is_open = is_open and slots.free > wants.reserved + wants.headroom
@@ -63,10 +97,10 @@ function keeping.is_open(all_slots)
   return is_open, has_headroom
 end
 
-local function first_with_reservation(ctx, q)
+local function first_with_reservation(ctx, q, slots)
   local best
-  for name, totals in pairs(q.extra.claims or {}) do
-    local t = totals.running < (q.rules.kept.reserved[name] or 0) and claims.first(ctx, q, name)
+  for name in pairs(q.extra.claims or {}) do
+    local t = running_under(slots, name) < (q.rules.kept.reserved[name] or 0) and claims.first(ctx, q, name)
     best = t and not (best and clock.rank(best) <= clock.rank(t)) and t or best
   end
   if best then
@@ -79,7 +113,7 @@ end
 local function first_newcomer(ctx, q, worker)
   local t = claims.first(ctx, q, claims.NEW)
   -- A stream of new ids would get every slot that ends. Past the headroom, one in debt waits for its turn.
-  if t and claims.totals(q, claims.HEADROOM).running >= q.rules.kept.headroom
+  if t and running_under(slots_of(worker, q), claims.HEADROOM) >= q.rules.kept.headroom
     and t.used > max(q.clock, q.lifted) then
     return choosing.next_tenant(ctx, q, worker)
   elseif t then
@@ -95,7 +129,8 @@ function keeping.next_tenant(ctx, q, worker)
     return choosing.next_tenant(ctx, q, worker)
   end
   local t = q.rules.kept
-    and (first_with_reservation(ctx, q) or has_headroom and first_newcomer(ctx, q, worker))
+    and (first_with_reservation(ctx, q, slots_of(worker, q))
+      or has_headroom and first_newcomer(ctx, q, worker))
   q.is_kept_back = not t
   return t or nil
 end

@@ -38,7 +38,8 @@ function newcomers.note_leaver(t)
   owed_ns = min(owed_ns, 2 * usual)
   q.usual_debt = usual + (owed_ns - usual) / 8
   local debt = owed_ns / t.weight
-  q.unpaid, q.unpaid_until = q.unpaid + debt, max(q.unpaid_until, q.clock + debt)
+  -- One shard of a Cluster meets only its part of the newcomers, so it waits that much longer for the next.
+  q.unpaid, q.unpaid_until = q.unpaid + debt, max(q.unpaid_until, q.clock + debt * (q.extra.shards or 1))
   t.extra.left_unpaid = debt
 end
 

@@ -24,7 +24,7 @@ local match, min, max = string.match, math.min, math.max
 local WAITING, HELD = 'w:resource', 'h:resource'
 local OFFER_MS, KEEPS_AFTER, MOST_DOUBLINGS = 1000, 2, 12
 
-local needs = {}
+local needs = { WAITING = WAITING, HELD = HELD }
 
 function needs.name_for(task)
   local copy_keys = task.flow and task.flow.keys
@@ -37,10 +37,19 @@ function needs.name_for(task)
   end) .. member
 end
 
--- The copies that a strand's name has, but for those that the caller's policy lacks.
-function needs.copies_in(ctx, name)
+function needs.names_in(name)
   local found = {}
   for copy in string.gmatch(match(name, '^.([^/]*)'), '[^+!]+') do
+    found[#found + 1] = copy
+  end
+  return found
+end
+
+-- The copies that a strand's name has, but for those that the caller's policy lacks.
+-- On a Cluster it has none here (`flow/asking.lua`).
+function needs.copies_in(ctx, name)
+  local found = {}
+  for _, copy in ipairs(ctx.keys.shard and found or needs.names_in(name)) do
     local r = resources.load(ctx, copy)
     found[#found + 1] = r.is_known and r or nil
   end
@@ -58,6 +67,13 @@ local function place_as_ready(s, goes_first)
   s.t.q.is_dry = false
 end
 
+needs.place_as_ready = place_as_ready
+
+function needs.place_of(ctx, s)
+  local priority = tonumber(string.sub(s.name, 1, 1)) or -1 -- It has been bumped.
+  return s.state.place or priority * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
+end
+
 local function offer_ms(s)
   return OFFER_MS * 2 ^ min(MOST_DOUBLINGS, max(0, (s.state.misses or 0) - 1))
 end
@@ -69,9 +85,7 @@ end
 
 local function wait_at(ctx, s, r, held_until, is_backlogged)
   local state = s.state
-  state.at = r.name
-  local priority = tonumber(string.sub(s.name, 1, 1)) or -1 -- It has been bumped.
-  state.place = state.place or priority * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
+  state.at, state.place = r.name, needs.place_of(ctx, s)
   if held_until then
     waiters.add_sleeper(ctx, r, s.t, s.id, state.place, held_until)
   else
@@ -82,11 +96,11 @@ end
 
 local function stop_waiting(ctx, s)
   local state = s.state
-  if state.at then
+  if state.at and not ctx.keys.shard then
     local remove = state.lane == HELD and waiters.remove_sleeper or waiters.remove
     remove(ctx, resources.load(ctx, state.at), s.t.id, s.id)
-    state.at = nil
   end
+  state.at = nil
 end
 
 -- The position of the copy that the strand must wait at, and until when it is held there, if it is.

@@ -3,6 +3,7 @@
 local keys = require('call.keys')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
+local asking = require('flow.asking')
 local locks = require('flow.locks')
 local needs = require('flow.needs')
 local serving = require('flow.serving')
@@ -149,7 +150,8 @@ function route.review(ctx, t, most)
     for i = 1, math.max(1, #entries) do
       local s = t.lanes[name] and ctx.budget > 0 and strands.of_entry(ctx, t, name, entries[i])
       if s and is_for_resources(s) then
-        needs.review(ctx, s)
+        local review = ctx.keys.shard and asking.remind or needs.review
+        review(ctx, s)
       elseif s then
         review_key(ctx, s)
       end

@@ -2,11 +2,13 @@
 local util = require('call.util')
 local queues = require('records.queue')
 local tenants = require('records.tenant')
+local wake = require('records.wake')
 local accounts = require('resources.accounts')
 local callers = require('resources.callers')
 local offers = require('resources.offers')
 local resources = require('resources.resource')
 local saving = require('resources.saving')
+local visitors = require('resources.visitors')
 local waiters = require('resources.waiters')
 local member_choice = require('fairness.member_choice')
 local needs = require('flow.needs')
@@ -22,8 +24,10 @@ local function wake_sleepers(ctx, r)
   local state = r.state
   while state.wakes_at and state.wakes_at <= ctx.now and ctx.budget > 0 do
     local id, tenant = waiters.next_to_wake(ctx, r)
-    local s = id and strands.load_by_id(ctx, id)
-    if s and s.state.at == r.name and tenants.is_held_lane(s.state.lane) then
+    local s = id and not ctx.keys.shard and strands.load_by_id(ctx, id)
+    if id and not s then
+      visitors.wake(ctx, r, tenant, id)
+    elseif s and s.state.at == r.name and tenants.is_held_lane(s.state.lane) then
       needs.wake(ctx, s, r)
     elseif s then
       waiters.remove_sleeper(ctx, r, tenant, id) -- Redis has evicted its record.
@@ -35,6 +39,9 @@ end
 -- Returns true if the strand got an offer.
 local function serve_next_strand(ctx, r)
   local id, tenant = waiters.first(ctx, r)
+  if id and ctx.keys.shard then
+    return visitors.take_turn(ctx, r, tenant, id)
+  end
   local s = id and strands.load_by_id(ctx, id)
   if s and s.state.at == r.name and not tenants.is_held_lane(s.state.lane) then
     local is_capped = s.m and member_choice.is_capped(ctx, s.m)
@@ -127,7 +134,11 @@ function serving.finish(ctx)
     local state = r.state
     -- An idle worker has to learn of the new time, or nobody would come back for it.
     if r.timer > 0 and r.timer ~= state.timer and (state.weight or state.wakes_at) then
-      queues.load(ctx, state.queue).wakes = true
+      if not ctx.keys.shard then
+        queues.load(ctx, state.queue).wakes = true
+      elseif not ctx.view then -- The queue may have no record on this shard.
+        wake.queue(ctx, state.queue)
+      end
     end
   end
   saving.save_all(ctx)

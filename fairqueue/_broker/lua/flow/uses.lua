@@ -1,5 +1,6 @@
 -- What a running task has of each of its resources. Its lease keeps these in `flow`, with its keys:
 --   uses    for each copy: name, tokens, in_flight, is_settled, and what `resources/accounts.lua` adds
+--   hold    in their place on a Cluster: see `flow/asking.lua`
 --   locks   the ids of its keys
 --   is_cost_settled   see `scripts/settle.lua`
 --   has_ledger        see `limits/charges.lua`
@@ -60,7 +61,7 @@ end
 
 -- Gives the resources back. Returns the longest pushback that they allow, or nil if there are none.
 function uses.finish(ctx, lease, holder, outcome, took_us, detail)
-  local cap
+  local cap = lease.flow and lease.flow.hold and lease.flow.hold.cap
   for _, use in ipairs(of_lease(lease)) do
     local r = resources.load(ctx, use.name)
     accounts.note_end(ctx, r, lease.tenant, use, took_us)

@@ -214,4 +214,25 @@ function ending.end_lease(ctx, worker, lease, outcome, took_us, detail)
   release_item(ctx, lease.item, outcome)
 end
 
+-- A fetch's arguments from `first` on are any number of: a lease's number, outcome, microseconds run, detail.
+-- Returns the worker.
+function ending.end_leases(ctx, worker_id, args, first)
+  local numbers = {}
+  for at = first, #args, 4 do
+    numbers[#numbers + 1] = args[at]
+  end
+  local worker, budget = workers.load(ctx, worker_id, numbers), ctx.budget
+  for at = first, #args, 4 do
+    local lease, outcome = worker.leases[args[at]], args[at + 1]
+    if lease then
+      ending.end_lease(ctx, worker, lease, outcome, tonumber(args[at + 2]), args[at + 3])
+    elseif outcome == 'unstarted' then
+      -- The worker has given up on a fetch, which may still be on its way here.
+      worker.fence = math.max(worker.fence, args[at] + 1)
+    end
+  end
+  ctx.budget = budget -- The worker limits how many it ends.
+  return worker
+end
+
 return ending

@@ -17,6 +17,7 @@ local member_choice = require('fairness.member_choice')
 local members = require('fairness.members')
 local newcomers = require('fairness.newcomers')
 local settings = require('fairness.settings')
+local asking = require('flow.asking')
 local needs = require('flow.needs')
 local route = require('flow.route')
 local serving = require('flow.serving')
@@ -82,7 +83,7 @@ local function pop_if_it_has_room(ctx, holder, lane, from_tail)
   local t = holder.tenant or holder
   if tenants.is_lane_of_strands(lane) then
     local s = strands.first_in(ctx, holder, lane)
-    if s and needs.try(ctx, s) then
+    if s and (ctx.keys.shard and asking or needs).try(ctx, s) then
       return route.take(ctx, s, from_tail)
     end
   else
@@ -112,7 +113,8 @@ local function pay_deferred(ctx, t, task, meters)
 end
 
 -- Takes the tenant's next task, or else changes the tenant so that it is not chosen in vain again.
-local function take_task(ctx, t, worker)
+-- `held` is optional: the strand to take it from, and the `ref` that its front must have if it has tokens.
+local function take_task(ctx, t, worker, held)
   local limits = t.q.rules
   if settings.apply(ctx, t) then
     return nil
@@ -124,16 +126,20 @@ local function take_task(ctx, t, worker)
     return nil
   end
   local holder, lane = choose_holder(ctx, t, worker)
-  if not lane then
+  if not (lane or held) then
     return nil
   end
-  if limits.target_wait then
+  if limits.target_wait and lane then
     local due = t.lanes[holder == t and lane or tenants.MEMBERS].due
     shedding.observe_wait(ctx, t, ctx.now - max(due, t.since))
   end
   local from_tail = limits.lifo and shedding.is_standing(ctx, t)
   local task
-  if #lane == 1 then
+  if held then
+    local state = held.strand.state
+    task = state.size > 0 and (state.ref == held.ref or not state.tokens)
+      and route.take(ctx, held.strand, from_tail and not state.tokens)
+  elseif #lane == 1 then
     task = lanes.pop(ctx, holder, lane, from_tail and 'RPOP' or 'LPOP')
   else
     task = pop_if_it_has_room(ctx, holder, lane, from_tail)
@@ -167,7 +173,7 @@ local function take_task(ctx, t, worker)
   return task
 end
 
-local function grant_lease(ctx, t, task, worker, number)
+local function grant_lease(ctx, t, task, worker, number, hold)
   local q, top = t.q, ctx.rules
   local lease = {
     number = number, started = ctx.now, billed_us = 0, in_flight = 0, overflow_size = task.overflow_size,
@@ -181,6 +187,7 @@ local function grant_lease(ctx, t, task, worker, number)
   end
   if task.stage then
     lease.flow, task.stage = uses.begin(ctx, t, task, workers.holder_name(worker, lease)), nil
+    lease.flow.hold = hold
     route.note_start(ctx, t, task)
   end
   if task.billing and task.billing.refund_on then
@@ -208,7 +215,7 @@ end
 -- Starts one task of the queue under the worker's lease with this number, and returns the task and its
 -- record. Nothing if none can start, or if the budget ran out first.
 function starting.start_next(ctx, q, worker, number)
-  while ctx.budget > 0 and not q.is_paused do
+  while ctx.budget > 0 and not (q.is_paused or ctx.request) do
     if ctx.unserved then
       serving.serve_one_each(ctx)
     end
@@ -230,6 +237,16 @@ function starting.start_next(ctx, q, worker, number)
     if task then
       return task, tasks.save(ctx, task, tasks.RUNNING)
     end
+  end
+end
+
+-- The same for the front of a strand whose copies the worker has got, by its answer (`flow/asking.lua`).
+function starting.start_held(ctx, s, worker, number, answer)
+  local task = take_task(ctx, s.t, worker, { strand = s, ref = answer.ref })
+  if task then
+    grant_lease(ctx, s.t, task, worker, number, answer.hold)
+    index.place(ctx, s.t)
+    return task, tasks.save(ctx, task, tasks.RUNNING)
   end
 end
 

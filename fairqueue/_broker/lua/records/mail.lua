@@ -14,7 +14,7 @@ local mail = {}
 -- `queue` is optional: one whose idle workers should come for it at once. `delay` is up to ten seconds.
 function mail.post(ctx, text, queue, delay)
   call('ZADD', ctx.keys.mail, int(ctx.now_us + (delay or 0) * 1000), text)
-  if queue then
+  if queue and not ctx.lends_mail then -- Or this call's own worker takes it.
     wake.queue(ctx, queue)
   end
 end

@@ -5,8 +5,9 @@ local packing = require('call.packing')
 --   tokens                         its front's, by resource
 --   since                          its age counts from no earlier
 --   at, place, misses, is_offered  see `flow/needs.lua`
+--   turn                           see `flow/asking.lua`
 local FORMAT = '<ddddsss'
-local RARE = { 'tokens', 'since', 'at', 'place', 'misses', 'is_offered' }
+local RARE = { 'tokens', 'since', 'at', 'place', 'misses', 'is_offered', 'turn' }
 
 local strand_records = {}
 

@@ -38,6 +38,7 @@ local function blank(q, id)
     --   lines        for each line but the main one: its `rank` there
     --   debounce, pushback   how many of its scheduled tasks wait for each
     --   left_unpaid  what it added to the queue's `unpaid` when its work ran out
+    --   inherited    on a Cluster, the debt that it took over (`fairness/following.lua`)
     --   alert_age, listed_alert   its own, or -1 for never; and the one that it is indexed by
     --   has_team     its members have records (`records/member.lua`)
     --   claims, is_in_headroom    see `fairness/claims.lua`

@@ -9,6 +9,11 @@ function wake.subscription(ctx, id)
   call('ZADD', keys.subscription(ctx, id, 'wake'), '0', 'work')
 end
 
+-- On a Cluster, the token for workers that have a backlog: a tenant here may be next now.
+function wake.news(q)
+  call('ZADD', keys.of_queue(q.key, 'news'), '0', 'work')
+end
+
 -- Also tells the workers that follow the queue through a subscription (`upkeep/subscriptions.lua`).
 function wake.queue(ctx, name)
   call('ZADD', keys.of_queue(keys.queue(ctx, name), 'wake'), '0', 'work')

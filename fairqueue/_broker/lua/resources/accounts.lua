@@ -134,6 +134,12 @@ local function correct(ctx, r, tenant, use, seconds)
   use.billed = seconds
 end
 
+function accounts.give_back(ctx, r, tenant, use)
+  if use.by then
+    correct(ctx, r, tenant, use, LEAST_BILL_S)
+  end
+end
+
 function accounts.note_tokens(ctx, r, tenant, use)
   if use.by == 'tokens' then
     correct(ctx, r, tenant, use, max(LEAST_BILL_S, pace.seconds_of(r, 'tokens', use.tokens)))

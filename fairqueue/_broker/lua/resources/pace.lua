@@ -68,6 +68,14 @@ function pace.spend(ctx, r, tokens)
   pace.spend_tokens(ctx, r, tokens)
 end
 
+-- For a call that was paid for, and did not start.
+function pace.give_back(ctx, r, tokens)
+  if r.rules.per_second then
+    r.state.tokens, r.state.tokens_at = starts_in_hand(ctx, r) + 1, ctx.now
+  end
+  pace.spend_tokens(ctx, r, -tokens)
+end
+
 -- The seconds of a rate that a call uses up.
 function pace.seconds_of(r, kind, tokens)
   if kind == 'tokens' then

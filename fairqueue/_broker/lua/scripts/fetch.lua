@@ -31,25 +31,6 @@ local earlier = util.earlier
 local NONE = {}
 local FIRST_ENDING = 7
 
-local function end_leases(ctx, args)
-  local numbers = {}
-  for at = FIRST_ENDING, #args, 4 do
-    numbers[#numbers + 1] = args[at]
-  end
-  local worker, budget = workers.load(ctx, args[1], numbers), ctx.budget
-  for at = FIRST_ENDING, #args, 4 do
-    local lease, outcome = worker.leases[args[at]], args[at + 1]
-    if lease then
-      ending.end_lease(ctx, worker, lease, outcome, tonumber(args[at + 2]), args[at + 3])
-    elseif outcome == 'unstarted' then
-      -- The worker has given up on a fetch, which may still be on its way here.
-      worker.fence = math.max(worker.fence, args[at] + 1)
-    end
-  end
-  ctx.budget = budget -- The worker limits how many it ends.
-  return worker
-end
-
 -- Adds each task that starts to the reply. Returns how many.
 local function fill_slots(ctx, worker, sources, request, reply)
   local started, at, dry = 0, 1, 0
@@ -133,7 +114,7 @@ return function(ctx, args)
     number = tonumber(args[2]), free = tonumber(args[3]), is_strict = args[4] == '1',
     subscription = subscription,
   }
-  local worker = end_leases(ctx, args)
+  local worker = ending.end_leases(ctx, args[1], args, FIRST_ENDING)
   if request.number < worker.fence then
     request.free = 0
   end

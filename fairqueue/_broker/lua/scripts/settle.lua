@@ -1,6 +1,6 @@
 -- Replaces a running task's estimates with the true amounts. Each is replaced once, so a repeat does nothing.
 -- Arguments: the worker; the lease's number; the cost or ''; JSON of the tokens by resource.
--- Returns 1, or 0 if the lease is gone.
+-- Returns 1, or 0 if the lease is gone. If its copies are on other shards, it returns JSON of its `hold`.
 local member_records = require('records.member')
 local tasks = require('records.task')
 local tenants = require('records.tenant')
@@ -53,5 +53,5 @@ return function(ctx, args)
   workers.put_lease(worker, lease)
   workers.save(ctx, worker, false)
   commit.save_all(ctx)
-  return 1
+  return lease.flow.hold and cjson.encode(lease.flow.hold) or 1
 end

@@ -13,6 +13,7 @@
 --          the numbers of all its leases, if there are more than it knows of}.
 local keys = require('call.keys')
 local util = require('call.util')
+local mail = require('records.mail')
 local queues = require('records.queue')
 local senders = require('records.sender')
 local usage = require('records.usage')
@@ -110,6 +111,7 @@ return function(ctx, args)
   local has_more = alive.was_set_back and util.pull_back(ctx.keys.lease_times, ctx.now + ctx.rules.lease)
   if alive.was_set_back then
     groups.hasten(ctx)
+    mail.hasten(ctx)
   end
   local again_at = alive.may_reap and reaping.reap_workers(ctx) or 0
   local has_reaped = alive.may_reap and ctx.budget > 0

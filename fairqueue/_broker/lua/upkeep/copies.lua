@@ -7,6 +7,7 @@ local workers = require('records.worker')
 local callers = require('resources.callers')
 local holding = require('resources.holding')
 local saving = require('resources.saving')
+local visitors = require('resources.visitors')
 local serving = require('flow.serving')
 
 local call = redis.call
@@ -29,7 +30,7 @@ function copies.reap(ctx, r, alive)
     if workers.is_leased(ctx, holder, latest) then
       -- A task keeps its resource for as long as its lease, which any call of its worker extends.
       call('ZADD', r.holders, util.int(ctx.now + ctx.rules.lease), holder)
-    else
+    elseif not (ctx.keys.shard and visitors.leave(ctx, r, holder, 'lapsed', 0, '')) then
       holding.release(ctx, r, holder, { outcome = 'lapsed' })
     end
   end
