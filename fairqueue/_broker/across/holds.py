@@ -83,7 +83,7 @@ class Holds:
 
     def _ask(self, step: str, copy: str, request: dict[str, Any], **more: object) -> list[Any]:
         fields = {key: request[key] for key in ("strand", "tenant", "queue", "weight", "place")}
-        fields["tokens"] = dict(request.get("tokens", ())).get(resource_of(copy), 0)
+        fields["tokens"] = dict(request.get("tokens") or ()).get(resource_of(copy), 0)
         if self._shards.is_up(number := self._home_of(copy)):
             with self._shards.trying(number) as home:
                 letters, (state, *rest) = visit(home, [Step(step, copy, fields | more)])

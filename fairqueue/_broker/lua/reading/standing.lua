@@ -17,7 +17,7 @@ local standing = {}
 -- Of the tenants that this worker could start, whether or not they are at their share.
 local function find_next(ctx, q, survey)
   local t, level = survey.best, 0
-  if t and q.main_line.count - q.at_share == 1 and not q.extra.lines then
+  if t and q.main_line.count - q.at_share == 1 and not (q.extra.lines or q.rules.by_cost) then
     level = t.running / t.weight
   end
   if q.at_share > 0 and (level > 0 or not t) then
