@@ -36,6 +36,7 @@ from fairqueue._celery.worker.adoption import Adoption
 from fairqueue._celery.worker.broker_intake import BrokerIntake
 from fairqueue._celery.worker.intake import Intake, ListIntake
 from fairqueue._celery.worker.step import add_to_workers
+from fairqueue._celery.worker.stock_reader import StockReader
 from fairqueue._errors import PolicyError
 from fairqueue._hooks.check import check_celery
 from fairqueue._limits.limiter import Limiter, OnError
@@ -44,6 +45,7 @@ from fairqueue._operations import Operations, tenant_id
 from fairqueue._policy import units
 from fairqueue._policy.model import Algorithm, parse_override, parse_resource_override
 from fairqueue._policy.source import PolicyLike, PolicySource
+from fairqueue._transport.backlog import Backlog
 from fairqueue._transport.connections import MarkedConnections
 from fairqueue._transport.server import KombuServer
 from fairqueue._transport.store import open_store
@@ -80,7 +82,9 @@ class FairQueue(Operations):
         self._connections = (StoreConnections if self._has_store else MarkedConnections)(
             app, self._broker
         )
-        self._adoption = Adoption(app, self._broker, self._lists, self._catalogue)
+        self._reader = StockReader(app, self._broker, self._catalogue)
+        self._adoption = Adoption(app, self._broker, self._lists, self._reader)
+        self._backlog = Backlog(app)
         self.current = Current(app, self._broker, self._catalogue)
         self._keeper = SlotKeeper(self._broker)
         self._publisher = Publisher(self._connections, self._catalogue)
@@ -272,7 +276,7 @@ class FairQueue(Operations):
 
     def _intake_for(self, consumer: Any) -> Intake:
         if self._has_store:
-            return BrokerIntake(consumer, self._broker)
+            return BrokerIntake(consumer, self._broker, self._reader)
         return ListIntake(consumer, self._broker, self._adoption)
 
     def _on_worker_ready(self, sender: Any, **_: object) -> None:

@@ -15,6 +15,8 @@ from fairqueue._broker.listing import State, TaskInfo, Wanted
 from fairqueue._celery.worker.reporting import Reporter, store_as_revoked
 from fairqueue._policy import units
 from fairqueue._policy.explain import did_you_mean
+from fairqueue._transport.backlog import Backlog
+from fairqueue._transport.server import KombuServer
 from fairqueue._transport.store import DescribedServer
 from fairqueue.monitoring import _single_task, _why
 from fairqueue.monitoring._arguments import accepts_only_data
@@ -64,6 +66,8 @@ class Operations(ABC):
     _broker: Broker
     _server: DescribedServer
     _has_store: bool
+    _lists: KombuServer
+    _backlog: Backlog
 
     @abstractmethod
     def _is_eager(self) -> bool: ...

@@ -93,6 +93,7 @@ class Keys:
         self.queues = f"{own}queues"
         self.busy = f"{own}busy"
         self.lease_times = f"{own}lease-times"
+        self.receipts = f"{own}receipts"
         self.changes = f"{own}changes"
         self.resource_overrides = f"{own}resource-overrides"
         self.rules_by_policy = f"{own}rules-by-policy"

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 from fairqueue._broker.tasks import Item
 from fairqueue._hooks.app import running_requests
 from fairqueue._transport.envelope import CHORD_UNLOCK as CHORD_UNLOCK
-from fairqueue._transport.envelope import METADATA
+from fairqueue._transport.envelope import METADATA, metadata_in
 
 Kind = Literal["new", "link", "errback", "body", "replacement", "retry"]
 NO_RESULT = object()
@@ -56,7 +56,8 @@ def noting(**changes: Any) -> Iterator[None]:
 
 
 def metadata_of(request: Any) -> dict[str, Any]:
-    return (getattr(request, "properties", None) or {}).get(METADATA) or {}
+    stored = (getattr(request, "properties", None) or {}).get(METADATA)
+    return stored or metadata_in(getattr(request, "headers", None) or {})
 
 
 def find_parent() -> Parent | None:

@@ -178,8 +178,10 @@ class Session:
 
     def describe(self, error: Exception) -> str:
         """What went wrong with Redis, and what to do."""
-        where = f"Redis at {address(self.fq._server.describe())}" if "fq" in vars(self) else "Redis"
-        return redis_trouble(where, error)
+        if "fq" not in vars(self):
+            return redis_trouble("Redis", error)
+        where = f"Redis at {address(self.fq._server.describe())}"
+        return redis_trouble(where, error, "store" if self.fq._has_store else "broker_url")
 
 
 def session() -> Session:

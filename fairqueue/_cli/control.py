@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import click
 
+from fairqueue._app import FairQueue
 from fairqueue._broker import admin
+from fairqueue._celery.worker.ejection import BrokerFailedError, Ejection
 from fairqueue._celery.worker.reporting import Reporter
 from fairqueue._cli.common import (
     Failure,
@@ -95,7 +97,23 @@ def purge(tenant: str | None, queue: str | None, yes: bool, bare: tuple[str, ...
         note_change(f"Purged {counted(revoked, 'task')}{whose}")
     click.echo(f"Revoked {counted(revoked, 'task')}{whose}.")
     if stock := sum(Watch(fq).stock_tasks(queues).values()):
-        warn(f"Stock Celery's lists still have {counted(stock, 'task')}; see `celery purge`.")
+        where = "Celery's broker still has" if fq._has_store else "Stock Celery's lists still have"
+        warn(f"{where} {counted(stock, 'task')}; see `celery purge`.")
+
+
+def _eject(fq: FairQueue, queue: str) -> str:
+    """Says what it did."""
+    if not fq._has_store:
+        moved = counted(fq._adoption.eject(queue), "task")
+        return f"Moved {moved} of queue {queue!r} to stock Celery's list."
+    try:
+        moved = counted(Ejection(fq._app, fq._broker).eject(queue), "task")
+    except BrokerFailedError as error:
+        raise Failure(
+            f"Celery's broker did not take the tasks of queue {queue!r}: {error}. None is lost, "
+            "but some may be out of every worker's reach until you eject again."
+        ) from None
+    return f"Moved {moved} of queue {queue!r} to Celery's broker."
 
 
 @click.command()
@@ -112,8 +130,7 @@ def eject(queue: str | None) -> None:
             if name in worker.queues
             and (policy._queue(name).enabled or worker.policy != policy._fingerprint)
         ]
-        moved = fq._adoption.eject(name)
-        click.echo(f"Moved {counted(moved, 'task')} of queue {name!r} to stock Celery's list.")
+        click.echo(_eject(fq, name))
         Reporter(fq._app, fq._broker).drain(name)  # No worker may be left to do so.
         if takers:
             warn(

@@ -123,6 +123,12 @@ def stock_metadata(task: NewTask) -> dict[str, Any]:
     return _worker_metadata(task) | own | ({"member": task.member} if task.member else {})
 
 
+def metadata_in(headers: Mapping[str, Any]) -> dict[str, Any]:
+    """What `stock_metadata` gave, if the message has that as a header."""
+    found = headers.get(METADATA)
+    return found if isinstance(found, dict) and isinstance(found.get("tenant"), str) else {}
+
+
 def pack(message: Message, task: NewTask) -> None:
     """Gives the task its payload."""
     headers, usual = message["headers"], _usual_headers(task.task_id, task.name)

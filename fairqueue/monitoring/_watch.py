@@ -11,16 +11,17 @@ from fairqueue._broker.names import Copy
 from fairqueue._broker.resources import CopyState, read_override
 from fairqueue._broker.stats import Stats, TenantStats
 from fairqueue._policy.model import TenantPolicy
+from fairqueue._transport.backlog import Backlog
 from fairqueue._transport.server import KombuServer
-from fairqueue._transport.store import DescribedServer
 
 
 class Watched(Protocol):
     """A `FairQueue`, which is above this package and so cannot be named here."""
 
     _broker: Broker
-    _server: DescribedServer
     _has_store: bool
+    _lists: KombuServer
+    _backlog: Backlog
 
     def _task_queues(self) -> list[str]: ...
 
@@ -63,12 +64,11 @@ class Watch:
 
     def stock_tasks(self, queues: Iterable[str]) -> dict[str, int]:
         """What producers without fairqueue sent to fair queues, and no worker has taken in."""
-        server = self._fq._server
-        if self._fq._has_store or not isinstance(server, KombuServer):
-            return {}
-        policy, lists = self.broker.policy(), server.stock_lists
+        policy, lists = self.broker.policy(), self._fq._lists.stock_lists
+        fair = [queue for queue in queues if policy._queue(queue).enabled]
+        if self._fq._has_store:
+            return self._fq._backlog.count(fair)
         return {
             queue: sum(self.broker.read(*(("LLEN", key) for key in lists(queue)))[1:])
-            for queue in queues
-            if policy._queue(queue).enabled
+            for queue in fair
         }

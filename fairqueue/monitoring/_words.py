@@ -39,13 +39,13 @@ def address(url: str) -> str:
     return re.sub(r"(?<=://)[^;]*@|\?[^;]*|/+$", "", url)
 
 
-def redis_trouble(where: str, error: Exception) -> str:
-    """What went wrong with the Redis that `where` names, and what to do."""
+def redis_trouble(where: str, error: Exception, setting: str = "broker_url or store") -> str:
+    """What went wrong with the Redis that `where` names, and what to do. `setting` has its URL."""
     said = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError):
-        return f"{where} refused the login: {said}. Check the user and password in broker_url."
+        return f"{where} refused the login: {said}. Check the user and password in {setting}."
     if isinstance(error, (*UNREACHABLE, OperationalError)):
-        return f"Cannot reach {where}: {said}. Start it, or correct the app's broker_url."
+        return f"Cannot reach {where}: {said}. Start it, or correct the app's {setting}."
     return f"{where} answered with an error: {said}."
 
 

@@ -1,5 +1,7 @@
 """Copied beside Celery's own tests as their conftest: it gives every app a FairQueue."""
 
+import os
+
 from celery import Celery
 
 from fairqueue import FairQueue
@@ -9,7 +11,7 @@ _init = Celery.__init__
 
 def _attach(sender, **_):
     if not hasattr(sender, "fairqueue"):
-        FairQueue(sender)
+        FairQueue(sender, store=os.environ.get("TEST_STORE"))
 
 
 def _init_with_fairqueue(app, *arguments, **options):

@@ -1,8 +1,11 @@
-"""Runs Celery's own integration tests on stock Redis and over fairqueue, and compares them.
+"""Runs Celery's own integration tests on a stock broker and over fairqueue, and compares them.
 
-They come from the source distribution of the installed Celery. Further arguments go to pytest.
+They come from the source distribution of the installed Celery. With `--broker rabbitmq`, Redis is
+only the store and the result backend. Further arguments go to pytest.
 """
 
+import argparse
+import contextlib
 import os
 import re
 import shutil
@@ -17,6 +20,7 @@ from xml.etree import ElementTree
 import celery
 import redis
 
+from examples.rabbitmq import servers
 from fairqueue._broker.local import local_server
 
 HERE = Path(__file__).parent
@@ -36,8 +40,8 @@ def fetch_source():
     return archive
 
 
-def run_suite(archive, side):
-    """Each test's outcome: passed, failed or skipped."""
+def run_suite(archive, side, rabbitmq, arguments):
+    """Each test's outcome: passed, failed or skipped. Each side has its own vhost."""
     with tempfile.TemporaryDirectory() as folder, local_server() as server:
         if server.is_embedded:
             sys.exit("The comparison needs redis-server on the PATH")
@@ -49,6 +53,8 @@ def run_suite(archive, side):
             shutil.copy(HERE / "attach.py", root / "conftest.py")
         env = {"TEST_BROKER": server.url, "TEST_BACKEND": server.url, "C_FORCE_ROOT": "1"}
         env |= {"REDIS_HOST": "127.0.0.1", "REDIS_PORT": str(server.port)}
+        if rabbitmq:
+            env |= {"TEST_BROKER": rabbitmq + side, "TEST_STORE": server.url}
         options = [
             "-p",
             "celery.contrib.pytest",
@@ -56,7 +62,7 @@ def run_suite(archive, side):
             "--junitxml=results.xml",
             "-v",
         ]
-        command = [sys.executable, "-m", "pytest", *options, *SUITES, *sys.argv[1:]]
+        command = [sys.executable, "-m", "pytest", *options, *SUITES, *arguments]
         with open(CACHE / f"compat-{side}.log", "w") as log:
             subprocess.run(command, cwd=root, env=os.environ | env, stdout=log, stderr=log)
         if side == "fairqueue" and not redis.Redis.from_url(server.url).exists("{fq}:2:q:celery"):
@@ -71,11 +77,19 @@ def run_suite(archive, side):
 
 
 def main():
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
+    parser.add_argument("--broker", choices=["redis", "rabbitmq"], default="redis")
+    options, arguments = parser.parse_known_args()
+    sides, has_rabbitmq = ["stock", "fairqueue"], options.broker == "rabbitmq"
+    if has_rabbitmq and not servers.RABBITMQ:
+        sys.exit("--broker rabbitmq needs rabbitmq-server on the PATH")
     CACHE.mkdir(exist_ok=True)
     archive = fetch_source()
-    with ThreadPoolExecutor() as pool:
-        stock, fair = pool.map(lambda side: run_suite(archive, side), ["stock", "fairqueue"])
-    for side, outcomes in (("stock Redis", stock), ("fairqueue", fair)):
+    broker = servers.rabbitmq(sides) if has_rabbitmq else contextlib.nullcontext()
+    with broker as rabbitmq, ThreadPoolExecutor() as pool:
+        stock, fair = pool.map(lambda side: run_suite(archive, side, rabbitmq, arguments), sides)
+    name = "RabbitMQ" if has_rabbitmq else "Redis"
+    for side, outcomes in ((f"stock {name}", stock), ("fairqueue", fair)):
         counts = [list(outcomes.values()).count(kind) for kind in ("passed", "failed", "skipped")]
         print(
             "Celery {} on {}: {} passed, {} failed, {} skipped".format(

@@ -36,6 +36,7 @@ function keys.open(meta)
       resource_overrides = own .. 'resource-overrides',
       ledgers = own .. 'ledgers',
       usage_months = own .. 'usage-months',
+      receipts = own .. 'receipts',
       changes = own .. 'changes',
       groups = own .. 'groups',
       subscriptions = own .. 'subscriptions',
