@@ -9,7 +9,7 @@ import secrets
 import struct
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,7 +25,8 @@ from fairqueue._broker.tasks import NewTask, PackedTask
 # The most that one call carries, so that no script runs long.
 CALL_TASKS, CALL_BYTES, CALL_TENANTS = 100, 2**19, 40
 _CHARGED_ALREADY = -1
-_SIZES = struct.Struct("<II")
+# Before each task in the spool: its tenant's number, and the sizes of its request and overflow.
+_HEAD = struct.Struct("<III")
 # A larger group waits in a temporary file, so that the caller's memory does not grow with it.
 _IN_MEMORY_BYTES = 2**18
 
@@ -40,8 +41,8 @@ class RunOptions:
     deadline_ms: int = 0
     callback: str | None = None
 
-    def pack(self) -> str:
-        optional = {"deadline": self.deadline_ms, "callback": self.callback}
+    def pack(self, part: dict[str, int] | None = None) -> str:
+        optional = {"deadline": self.deadline_ms, "callback": self.callback, "part": part}
         fixed = {"id": self.run_id, "width": self.width, "barrier": self.barrier}
         return json.dumps(fixed | {key: value for key, value in optional.items() if value})
 
@@ -62,6 +63,14 @@ class _Spool(tempfile.SpooledTemporaryFile[bytes]):
             super().rollover()
 
 
+def require_open(reply: bytes) -> None:
+    if reply == b"gone":
+        raise exceptions.ResponseError(
+            "Redis lost part of a group while it was being sent, or it paused for over a "
+            "minute. None of it was accepted"
+        )
+
+
 class Group:
     """Its tasks stay with the producer until Redis has reserved room for all of them.
 
@@ -71,10 +80,15 @@ class Group:
     def __init__(self, mode: str, first_queue: str) -> None:
         self._mode, self._first_queue = mode, first_queue
         self._spool = _Spool(_IN_MEMORY_BYTES)
-        self._total = 0
+        self.total = 0
         # By tenant, and then by queue and member.
         self._demands: dict[str, dict[tuple[str, str | None], _Demand]] = {}
+        self._tenant_numbers: dict[str, int] = {}
+        # By queue, the tasks and the bytes that come before it, if it is a part of a larger group.
+        self._tasks_before: Counter[str] = Counter()
+        self._bytes_before: Counter[str] = Counter()
         self._can_ever_fit = False
+        self._after_step: Callable[[Broker], None] = lambda _: None
         # Of the try that is under way: its id, and how far it has got.
         self._id, self._reserved, self._uploaded = "", 0, 0
 
@@ -86,36 +100,75 @@ class Group:
         demand.tasks += 1
         demand.size += packed.size
         demand.cost += task.cost
-        sizes = _SIZES.pack(len(packed.request), len(packed.overflow))
-        self._spool.write(sizes + packed.request + packed.overflow)
-        self._total += 1
+        number = self._tenant_numbers.setdefault(task.tenant, len(self._tenant_numbers))
+        self._write(number, packed.request, packed.overflow)
+
+    @property
+    def tenants(self) -> list[str]:
+        return list(self._demands)
+
+    def split(self, lead: Broker) -> tuple[dict[int, Group], bytes]:
+        """Gives up its tasks to a part for each shard, the lead's first. Also each task's shard."""
+        shards = [lead.of_tenant(tenant).number for tenant in self._demands]
+        parts = {
+            n: Group(self._mode, self._first_queue) for n in dict.fromkeys([lead.number, *shards])
+        }
+        for number, (tenant, own) in zip(shards, self._demands.items(), strict=True):
+            if not parts[number]._demands and number != lead.number:
+                parts[number]._first_queue = next(iter(own))[0]
+            parts[number]._demands[tenant] = own
+        for earlier, part in itertools.pairwise(parts.values()):
+            part._tasks_before, part._bytes_before = (
+                earlier._tasks_before.copy(),
+                earlier._bytes_before.copy(),
+            )
+            for own in earlier._demands.values():
+                for (queue, _), demand in own.items():
+                    part._tasks_before[queue] += demand.tasks
+                    part._bytes_before[queue] += demand.size
+        order = bytearray()
+        for tenant_number, request, overflow in self._read():
+            order.append(shards[tenant_number])
+            parts[order[-1]]._write(tenant_number, request, overflow)
+        self.close()
+        return parts, bytes(order)
+
+    def begin(self, group_id: str, after_step: Callable[[Broker], None]) -> None:
+        """Starts a try as a part of a larger group."""
+        self._id, self._reserved, self._uploaded, self._after_step = group_id, 0, 0, after_step
 
     def prepare(self, broker: Broker) -> Verdict | None:
         """Reserves room and uploads the tasks. After a refusal, Redis holds nothing of them."""
         self._id = self._id or secrets.token_hex(12)
-        started, queue = self._mode == "started", escape(self._first_queue)
+        if verdict := self.reserve(broker):
+            self.abort(broker)
+            return self.find_lasting_refusal(broker) or verdict
+        if verdict := self.upload(broker):
+            self.abort(broker)
+        return verdict
+
+    def reserve(self, broker: Broker) -> Verdict | None:
         for words in itertools.islice(self._demand_steps(), self._reserved, None):
-            step: list[Argument] = [self._id, self._reserved, self._mode, queue]
-            if verdict := room.with_room(broker, partial(self._reserve, broker, step + words)):
-                self.abort(broker)
-                return self._find_lasting_refusal(broker) or verdict
+            step = self._id, self._reserved, self._mode, escape(self._first_queue), *words
+            if verdict := room.with_room(broker, partial(self._send, broker, "reserve", *step)):
+                return verdict
             self._reserved += 1
-        for before, parts in self._upload_steps():
+        return None
+
+    def upload(self, broker: Broker) -> Verdict | None:
+        for before, words in self._upload_steps() if self._uploaded < self.total else ():
             if before >= self._uploaded:
-                step = [self._id, before, int(not started)]
-                reply = broker.run("upload", *step, *parts, despite_full=started)
-                if isinstance(reply, list):
-                    self.abort(broker)
-                    return Verdict.parse(reply)
-                self._require_open(reply)
-                self._uploaded = before + len(parts) // 2
+                step = self._id, before, int(self._mode != "started")
+                if verdict := self._send(broker, "upload", *step, *words):
+                    return verdict
+                self._uploaded = before + len(words) // 2
         return None
 
     def commit(self, broker: Broker, header: list[Argument], run: RunOptions | None) -> None:
         """`header` is the sender, its number, the producer's clock and whose `then` this is."""
         options = run.pack() if run else ""
-        reply = broker.run("commit_group", *header, self._id, self._total, options)
-        self._require_open(reply)
+        reply = broker.run("commit_group", *header, self._id, self.total, options)
+        require_open(reply)
         group_id, self._id = self._id, ""
         self.close()
         # The tasks are accepted, so this must not fail the caller. Workers finish what is left.
@@ -133,24 +186,35 @@ class Group:
     def close(self) -> None:
         self._spool.close()
 
-    def _reserve(self, broker: Broker, words: list[Argument]) -> Verdict | None:
-        reply = broker.run("reserve", *words, despite_full=self._mode == "started")
-        if isinstance(reply, list):
-            return Verdict.parse(reply)
-        self._require_open(reply)
+    def find_lasting_refusal(self, broker: Broker) -> Verdict | None:
+        for words in () if self._can_ever_fit else self._demand_steps():
+            if reply := broker.run("check_fit", self._mode, *words):
+                return Verdict.parse(reply)
+        self._can_ever_fit = True
         return None
 
-    def _require_open(self, reply: bytes) -> None:
-        if reply == b"gone":
-            raise exceptions.ResponseError(
-                "Redis lost part of a group while it was being sent, or it paused for over a "
-                "minute. None of it was accepted"
-            )
+    def _send(self, broker: Broker, script: str, *words: Argument) -> Verdict | None:
+        reply = broker.run(script, *words, despite_full=self._mode == "started")
+        if isinstance(reply, list):
+            return Verdict.parse(reply)
+        require_open(reply)
+        self._after_step(broker)
+        return None
+
+    def _write(self, tenant_number: int, request: bytes, overflow: bytes) -> None:
+        head = _HEAD.pack(tenant_number, len(request), len(overflow))
+        self._spool.write(head + request + overflow)
+        self.total += 1
+
+    def _read(self) -> Iterator[tuple[int, bytes, bytes]]:
+        self._spool.seek(0)
+        for _ in range(self.total):
+            number, request_size, overflow_size = _HEAD.unpack(self._spool.read(_HEAD.size))
+            yield number, self._spool.read(request_size), self._spool.read(overflow_size)
 
     def _demand_steps(self) -> Iterator[list[Argument]]:
         """The words of each step. A tenant's first demand carries its whole cost."""
-        tasks_before: Counter[str] = Counter()
-        bytes_before: Counter[str] = Counter()
+        tasks_before, bytes_before = self._tasks_before.copy(), self._bytes_before.copy()
         words: list[Argument] = []
         count = 0
         for tenant, own in self._demands.items():
@@ -167,26 +231,16 @@ class Group:
                 if count == CALL_TENANTS:
                     yield words
                     words, count = [], 0
-        if words:
+        if words or not self.total:  # A lead may have no task of its own.
             yield words
 
     def _upload_steps(self) -> Iterator[tuple[int, list[bytes]]]:
         """How many tasks come before each step, and its words."""
-        self._spool.seek(0)
-        before = 0
-        while before < self._total:
-            words: list[bytes] = []
-            size, count = 0, 0
-            while count < min(CALL_TASKS, self._total - before) and size < CALL_BYTES:
-                sizes = _SIZES.unpack(self._spool.read(_SIZES.size))
-                words += map(self._spool.read, sizes)
-                size, count = size + sum(sizes), count + 1
-            yield before, words
-            before += count
-
-    def _find_lasting_refusal(self, broker: Broker) -> Verdict | None:
-        for words in () if self._can_ever_fit else self._demand_steps():
-            if reply := broker.run("check_fit", self._mode, *words):
-                return Verdict.parse(reply)
-        self._can_ever_fit = True
-        return None
+        words: list[bytes] = []
+        before = size = 0
+        for count, (_, request, overflow) in enumerate(self._read(), 1):
+            words += request, overflow
+            size += len(request) + len(overflow)
+            if count in (before + CALL_TASKS, self.total) or size >= CALL_BYTES:
+                yield before, words
+                words, before, size = [], count, 0

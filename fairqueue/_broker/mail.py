@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Sequence
 
+from fairqueue._broker import spread, spread_runs
 from fairqueue._broker.across import visits
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE
@@ -13,6 +14,10 @@ from fairqueue._broker.client import UNREACHABLE
 _CARRIERS: dict[str, Callable[..., object]] = {
     "turn": visits.carry_turn,
     "wait": visits.carry_wait,
+    "group-accept": spread.carry_acceptance,
+    "group-ask": spread.carry_question,
+    "run-news": spread_runs.carry_news,
+    "run-answer": spread_runs.carry_answer,
 }
 
 

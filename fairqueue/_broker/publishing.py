@@ -14,6 +14,7 @@ from fairqueue._broker.groups import CALL_BYTES, CALL_TASKS, CALL_TENANTS, Group
 from fairqueue._broker.names import escape, unescape
 from fairqueue._broker.refusals import Verdict
 from fairqueue._broker.rules import ms
+from fairqueue._broker.spread import SpreadGroup
 from fairqueue._broker.tasks import NewTask, PackedTask
 
 MAX_MESSAGE_BYTES = 16 * 2**20
@@ -43,10 +44,13 @@ class Batch:
         # The id of the waiting task that its one task was merged into.
         self.merged_into: str | None = None
         self._mode = "started" if started else "whole" if whole or run else "task"
-        self._run, self._then_of = run, then_of
+        self._run = run
+        # As `runs.then_of` gives it. The run's shard decides whether its `then` is sent.
+        self._then_of, _, self._run_shard = then_of.partition("/")
         self._few: list[tuple[NewTask, PackedTask]] = []
         self._size = 0
         self._group: Group | None = None
+        self._spread: SpreadGroup | None = None
         self._sender: senders.Sender | None = None
         self._too_large: Verdict | None = None
         self._script_error: exceptions.ResponseError | None = None
@@ -66,17 +70,16 @@ class Batch:
                 continue
             self._few.append((task, task.pack()))
             if self._group or self._run or (self.total > 1 and not self._fits_one_call()):
-                self._group = self._group or Group(self._mode, self.home[0])
-                for one in self._few:
-                    self._group.add(*one)
-                self._few.clear()
+                self._gather()
 
     def commit(self, broker: Broker, *, count_refusal: bool = True) -> Verdict | None:
         """None if the tasks are accepted. After a refusal, commit again or `discard`."""
         if self._script_error:
             # The script may have noted the sender before it failed, and would call a repeat done.
             raise self._script_error
-        verdict, broker = self._too_large, broker.of_tenant(self.home[1])
+        verdict, broker = self._too_large, self._lead(broker)
+        if not (verdict or self._spread) and self._leaves_shard(broker):
+            self._spread = SpreadGroup(self._gather(), broker, self._run)
         try:
             if not (verdict or self._group):
                 verdict = room.with_room(broker, lambda: self._enqueue(broker, count_refusal))
@@ -91,18 +94,37 @@ class Batch:
             verdict = self._meet_full_redis(broker)
         if verdict and count_refusal:
             names = escape(verdict.queue), escape(verdict.tenant)
-            broker.run("count_refusals", *names, verdict.reason, 1)
+            broker.of_tenant(verdict.tenant).run("count_refusals", *names, verdict.reason, 1)
         return verdict
 
     def discard(self, broker: Broker) -> None:
-        if self._group:
-            self._group.abort(broker)
-            self._group.close()
+        if group := self._spread or self._group:
+            group.abort(self._lead(broker))
+            group.close()
 
     @property
     def awaits_reply(self) -> bool:
         """It was sent, and whether it was accepted is not known."""
         return self._sender is not None
+
+    def _lead(self, broker: Broker) -> Broker:
+        """The shard whose one write accepts it."""
+        if self._run_shard:
+            return broker.whole.shards[int(self._run_shard)]
+        return broker.of_tenant(self.home[1])
+
+    def _leaves_shard(self, lead: Broker) -> bool:
+        if not ((self.total > 1 or self._run_shard) and lead.is_sharded):
+            return False
+        tenants = self._group.tenants if self._group else (task.tenant for task, _ in self._few)
+        return any(lead.of_tenant(tenant).number != lead.number for tenant in tenants)
+
+    def _gather(self) -> Group:
+        group = self._group = self._group or Group(self._mode, self.home[0])
+        for one in self._few:
+            group.add(*one)
+        self._few.clear()
+        return group
 
     def _fits_one_call(self) -> bool:
         if self.total > CALL_TASKS or self._size > CALL_BYTES:
@@ -126,12 +148,13 @@ class Batch:
             self.merged_into = unescape(reply)
 
     def _admit_group(self, broker: Broker) -> Verdict | None:
-        assert self._group
-        if not self._sender and (verdict := self._group.prepare(broker)):
+        group = self._spread or self._group
+        assert group
+        if not self._sender and (verdict := group.prepare(broker)):
             return verdict
         sender = self._sender = self._sender or senders.take()
         header: list[Argument] = [sender.name, sender.seq, ms(broker.now()), self._then_of]
-        self._group.commit(broker, header, self._run)
+        group.commit(broker, header, self._run)
         self._release_sender()
         return None
 
@@ -140,8 +163,8 @@ class Batch:
         was_accepted = sender and broker.run("is_accepted", sender.name, sender.seq)
         self._release_sender()
         self._note_merge(was_accepted)
-        if self._group:
-            self._group.abort(broker)
+        if group := self._spread or self._group:
+            group.abort(broker)
         return None if was_accepted else Verdict("broker_full", *self.home, wait_s=1)
 
     def _release_sender(self) -> None:

@@ -51,7 +51,11 @@ class ShardedWorld(World):
     def carry(self):
         for shard in self.broker.shards:
             if shard.number not in self.down:
-                mail.carry(shard, shard.run("carry_mail", 1, ""))
+                self.carry_from(shard.number)
+
+    def carry_from(self, number):
+        shard = self.broker.shards[number]
+        mail.carry(shard, shard.run("carry_mail", 1, ""))
 
     def settle_down(self, seconds=0):
         """Time passes while workers sweep and carry letters."""

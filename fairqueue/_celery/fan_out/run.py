@@ -85,6 +85,8 @@ class Run:
     def __init__(self, app: Any, broker: Broker, run_id: str) -> None:
         self.id = run_id
         self._app, self._broker = app, broker
+        # On a Cluster, the shard that leads it, once that is known.
+        self._lead = broker
 
     def progress(self) -> Progress:
         state = self._state()
@@ -113,18 +115,20 @@ class Run:
                 raise exceptions.TimeoutError(
                     f"fan-out {self.id} has ended {progress.ran} of {progress.total} items so far"
                 )
-            runs.wait_until_done(self._broker, self.id, min(left_s, 0.5))
-        results = runs.read_results(self._broker, self.id, progress.total)
+            runs.wait_until_done(self._lead, self.id, min(left_s, 0.5))
+        results = runs.read_results(self._lead, self.id, progress.total)
         return report_on([_item(result, self._app.backend) for result in results])
 
     def cancel(self) -> None:
         """Starts no further item. Those that are running finish."""
         self._state()
-        runs.advance(self._broker, self.id, "cancel")
+        runs.advance(self._lead, self.id, "cancel")
 
     def _state(self) -> dict[str, Any]:
-        state = runs.read_state(self._broker, self.id)
+        self._lead = runs.find(self._lead, self.id)
+        state = runs.read_state(self._lead, self.id)
         if state is None:
+            self._lead = self._broker
             raise LookupError(
                 f"there is no fan-out {self.id!r}; one is kept for a day after its end"
             )

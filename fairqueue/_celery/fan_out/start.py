@@ -53,12 +53,13 @@ def _pack_callback(app: Any, then: Any, tenant: str, member: str | None) -> str:
 
 def send_callback(app: Any, broker: Broker, run_id: str) -> None:
     """Enqueues a finished run's `then`, unless that has been done."""
+    broker = runs.find(broker, run_id)
     if stored := runs.read_callback(broker, run_id):
         kind, encoding, packed, tenant, *member = json.loads(stored)
         accept = serialization.prepare_accept_content(app.conf.accept_content)
         then = app.signature(serialization.loads(base64.b64decode(packed), kind, encoding, accept))
         report = Run(app, broker, run_id).get(0).model_dump()
-        transaction = Transaction(then_of=run_id)
+        transaction = Transaction(then_of=runs.then_of(broker, run_id))
         parent = lineage.Parent(None, None, {"tenant": tenant, "member": next(iter(member), None)})
         with (
             lineage.noting(kind="body", parent=parent),
@@ -133,4 +134,4 @@ def start_run(
     if callback is not None:
         run.callback = _pack_callback(app, callback, *transaction.first_owner)
     transaction.commit()
-    return Run(app, broker, run_id)
+    return Run(app, broker.of_tenant(transaction.first_owner[0]), run_id)

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from fairqueue._broker.broker import Broker
 from fairqueue._broker.tasks import Flow, Item, NewTask
 from fairqueue._celery import lineage
 from fairqueue._celery.lineage import Kind, Parent
@@ -18,7 +19,9 @@ from fairqueue._policy import units
 _RAISING, _SUPPRESSING = contextlib.nullcontext(), contextlib.suppress(Exception)
 
 
-def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTask, Kind]:
+def describe(
+    catalogue: TaskCatalogue, call: Call, now_s: float, broker: Broker
+) -> tuple[NewTask, Kind]:
     """The task, not yet routed or serialized, and why it is being sent."""
     definition = call.options.get("task_type") or catalogue.find(call.name)
     options, parent = catalogue.options(definition), lineage.find_parent()
@@ -39,6 +42,9 @@ def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTas
     task.deadline_ms = deadline_ms(_own_deadline(call, options, kind), now_s)
     task.inherited_ms = _inherited_deadline_ms(call, kind, inherited)
     task.item = _item(kind, parent)
+    if task.item and _changes_item_tenant(task, inherited) and broker.is_sharded:
+        # The item's state is on its tenant's shard, where no other tenant's task can end it.
+        task.tenant, task.member = inherited["tenant"], inherited.get("member")
     if flow := options.flow_of(call.args or (), call.kwargs or {}, is_forgiving=kind != "new"):
         task.flow = flow
         if kind == "retry":
@@ -47,6 +53,10 @@ def describe(catalogue: TaskCatalogue, call: Call, now_s: float) -> tuple[NewTas
             flow.update(options.flow.for_merging())
             _check_debounce(task, flow, now_s)
     return task, kind
+
+
+def _changes_item_tenant(task: NewTask, inherited: Mapping[str, Any]) -> bool:
+    return task.item == inherited.get("item") and task.tenant != inherited["tenant"]
 
 
 def _may_merge(call: Call, task: NewTask, definition: Any) -> bool:

@@ -60,7 +60,7 @@ class Publisher:
         if rest:
             options.update(zip(self._positional, rest, strict=False))
         call, now_s = read_call(name, args, kwargs, options), self._connections.broker.now()
-        task, kind = describe(self._catalogue, call, now_s)
+        task, kind = describe(self._catalogue, call, now_s, self._connections.broker)
         check_keywords(call.name, call.misplaced, is_started=task.is_started)
         for key in LINKING_OPTIONS:
             if options.get(key):

@@ -57,12 +57,15 @@ class AfterTask:
             return
         if held := vars(request).pop(HELD_RETRY, None):
             held.commit()
-        item = lineage.metadata_of(request).get("item")
+        metadata = lineage.metadata_of(request)
+        item = metadata.get("item")
         if item and (
             state == states.FAILURE or (state == states.SUCCESS and request.id == item["id"])
         ):
-            result = _result_of(connections.app, state, retval)
-            connections.with_retries(lambda broker: runs.settle(broker, item["place"], result))
+            result, tenant = _result_of(connections.app, state, retval), metadata["tenant"]
+            connections.with_retries(
+                lambda broker: runs.settle(broker.of_tenant(tenant), item["place"], result)
+            )
         if state == states.SUCCESS and task.name in self._budgeted:
             with contextlib.suppress(RedisError, OSError):
                 limits.count_success(connections.broker, task.name)

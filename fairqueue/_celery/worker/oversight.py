@@ -63,6 +63,6 @@ class Oversight:
                 next_at = min(next_at, times_out_at)
                 continue
             if is_running:
-                runs.settle(self._broker, item["place"], b"t")
+                runs.settle(self._broker.of_tenant(lease.stored.tenant), item["place"], b"t")
             self._timed.discard(lease)
         return next_at

@@ -133,7 +133,7 @@ function keys.recent(queue_key, figure, now)
   return string.format('%s:%s:%d', queue_key, figure, now / 60000)
 end
 
--- `part` is nil, 'items', 'live', 'done' or 'then'.
+-- `part` is nil, 'items', 'live', 'done', 'then', 'whole' or 'order'.
 function keys.run(ctx, id, part)
   return ctx.keys.shared .. 'batch:' .. id .. (part and ':' .. part or '')
 end

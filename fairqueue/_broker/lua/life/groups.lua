@@ -1,6 +1,7 @@
 -- A group is a publish that is too large for one call, or a fan-out. It is admitted whole, in steps:
 --   reserving  Each step checks and charges some tenants, whose tasks then count as `staged`. The tasks
 --              are uploaded only when all have room.
+--   sealed     On a Cluster, it waits for another shard's decision (`life/deciding.lua`).
 --   committed  One write says that it is accepted. Its tasks then count as `scheduled`, and are
 --              let into their lanes: all at once, or a fan-out `width` at a time.
 --   aborted    It was refused, or its producer fell silent. What it reserved and paid is given back.
@@ -13,12 +14,13 @@
 --   charged_at              when it began to reserve
 --   has_demands             the list of what it reserved is not empty
 --   has_deferred            some of its tenants pay as their tasks start
---   run, cancelled
+--   run, cancelled, seal
 -- The list `tasks` has two elements for each: its request and its overflow. For a fan-out, the hash
 -- `owners` counts those that are not let in, under 'queue' and under 'queue tenant'.
 -- The hash `charges` has 'deferred' for each of those tenants, and 'quota' for each whose quota has paid.
 local keys = require('call.keys')
 local util = require('call.util')
+local mail = require('records.mail')
 local member_records = require('records.member')
 local queues = require('records.queue')
 local tasks = require('records.task')
@@ -51,6 +53,10 @@ function groups.create(ctx, id, state)
   ctx.groups = ctx.groups or {}
   ctx.groups[id] = { id = id, state = state }
   return ctx.groups[id]
+end
+
+function groups.is_undecided(state)
+  return state.phase == 'reserving' or state.phase == 'sealed'
 end
 
 -- Whether its producer may go on with it. That gives the producer another minute.
@@ -170,6 +176,9 @@ local function let_in_next(ctx, group, run)
     return
   end
   state.left = state.left - 1
+  if run and run.state.part then
+    run.state.part.let_in = state.total - state.left
+  end
   local task = tasks.from_request(ctx, request, overflow, state.skew)
   local t, reason = tenants.owner_of(ctx, task), stop_reason(ctx, state, run)
   adjust(t, 'scheduled', -1)
@@ -193,7 +202,7 @@ end
 
 -- When the group next needs a step that nothing else would cause, or nil if it is over.
 local function next_step(ctx, state, run)
-  if state.phase == 'reserving' then
+  if groups.is_undecided(state) then
     return state.expires
   elseif state.has_demands or may_let_in(ctx, state, run) then
     return ctx.now
@@ -210,11 +219,16 @@ end
 function groups.step(ctx, group)
   local state = group.state
   local run = state.run and runs.load(ctx, state.run)
-  if state.phase == 'reserving' and (ctx.now >= state.expires or state.expires > ctx.now + RESERVED_MS) then
-    state.phase = 'aborted'
+  if groups.is_undecided(state) and (ctx.now >= state.expires or state.expires > ctx.now + RESERVED_MS) then
+    if state.seal then
+      mail.post(ctx, 'group-ask ' .. group.id .. ' ' .. state.seal.lead)
+      state.expires = ctx.now + RESERVED_MS
+    else
+      state.phase = 'aborted'
+    end
   end
   ctx.budget = math.max(ctx.budget, 1)
-  while ctx.budget > 0 and state.phase ~= 'reserving' and state.has_demands do
+  while ctx.budget > 0 and not groups.is_undecided(state) and state.has_demands do
     settle_next_demand(ctx, group)
   end
   while ctx.budget > 0 and not state.has_demands and may_let_in(ctx, state, run) do

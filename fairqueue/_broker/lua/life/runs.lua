@@ -7,10 +7,13 @@
 --   active           items that have been let in and have not ended
 --   running, settled, and a count under each status
 --   cancelled, done
+--   part             if it is one shard's part of a run (`life/whole_runs.lua`): the `lead`'s shard, how many
+--                    items it is `allowed` and has `let_in`, the `news` that it last sent, and `closed`
 -- Each item has a status, a letter that is set once and followed by the value:
 --   r running   o ok   f failed   t timed out   n never started
 local keys = require('call.keys')
 local util = require('call.util')
+local mail = require('records.mail')
 local queues = require('records.queue')
 local reports = require('life.reports')
 
@@ -52,7 +55,9 @@ end
 
 -- Whether the width lets another item in, with `left` still outside. A barrier lets them in by waves.
 function runs.has_room(state, left)
-  if state.barrier then
+  if state.part then
+    return state.total - left < state.part.allowed
+  elseif state.barrier then
     return state.active == 0 or (state.total - left) % state.width > 0
   end
   return state.active < state.width
@@ -111,26 +116,57 @@ function runs.start_item(ctx, item)
   end
 end
 
+function runs.announce_end(ctx, id, queue)
+  call('RPUSH', keys.run(ctx, id, 'done'), 1)
+  if call('EXISTS', keys.run(ctx, id, 'then')) == 1 then
+    reports.add(ctx, queues.load(ctx, queue), 'then', id)
+  end
+end
+
 function runs.finish_if_over(ctx, run)
   local state = run.state
   if state.done or state.running > 0 or state.settled < state.total and not runs.stop_reason(ctx, state) then
     return
   end
   state.done = true
-  call('RPUSH', keys.run(ctx, run.id, 'done'), 1)
-  if call('EXISTS', keys.run(ctx, run.id, 'then')) == 1 then
-    reports.add(ctx, queues.load(ctx, state.queue), 'then', run.id)
+  if not state.part then
+    runs.announce_end(ctx, run.id, state.queue)
+  end
+end
+
+function runs.let_expire(ctx, id, key_parts)
+  for _, part in ipairs(key_parts) do
+    call('PEXPIRE', keys.run(ctx, id, part), util.lifetime(ctx, KEPT_MS))
+  end
+end
+
+-- `news` is the last three arguments of `scripts/hear_news.lua`.
+function runs.post_news(ctx, id, lead, news, queue)
+  mail.post(ctx, 'run-news ' .. id .. ' ' .. lead .. ' ' .. news, queue)
+end
+
+local function tell_lead(ctx, id, state)
+  local part = state.part
+  local news = string.format('%d %d %d', math.max(0, part.let_in - state.active), state.done and 1 or 0,
+    state.cancelled and 1 or 0)
+  if news ~= (part.news or '0 0 0') then
+    part.news = news
+    runs.post_news(ctx, id, part.lead, news, state.queue)
   end
 end
 
 function runs.save(ctx, run)
   runs.finish_if_over(ctx, run)
-  call('SET', keys.run(ctx, run.id), cjson.encode(run.state))
+  local state = run.state
+  local is_awaited = state.part and not state.part.closed
+  if is_awaited then
+    tell_lead(ctx, run.id, state)
+  end
+  call('SET', keys.run(ctx, run.id), cjson.encode(state))
   -- A run with a `then` is kept until that has been sent.
-  if run.state.done and run.state.left == 0 and call('EXISTS', keys.run(ctx, run.id, 'then')) == 0 then
-    for _, part in ipairs({ false, 'items', 'live', 'done' }) do
-      call('PEXPIRE', keys.run(ctx, run.id, part), util.lifetime(ctx, KEPT_MS))
-    end
+  if state.done and state.left == 0 and not is_awaited
+    and call('EXISTS', keys.run(ctx, run.id, 'then')) == 0 then
+    runs.let_expire(ctx, run.id, { false, 'items', 'live', 'done' })
   end
 end
 

@@ -19,6 +19,9 @@ return function(ctx, args)
     runs.settle(ctx, run, args[3], args[4])
   elseif change == 'sent' then
     redis.call('DEL', keys.run(ctx, run.id, 'then'))
+    if run.state.part then
+      run.state.part.news = nil -- It is sent again, and the whole then finds that it may close.
+    end
   end
   return commit.save_all(ctx) and 'more' or 'done'
 end
