@@ -26,6 +26,7 @@ nav:
       - how-to/debounce.md
       - how-to/llm.md
       - how-to/adopt.md
+      - how-to/brokers.md
       - how-to/upgrade.md
       - how-to/beside.md
       - how-to/sizing.md

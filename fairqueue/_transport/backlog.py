@@ -6,6 +6,8 @@ import contextlib
 import threading
 from typing import Any
 
+from kombu.transport import virtual
+
 from fairqueue._process import PerProcess
 
 _PATIENCE_S = 3.0
@@ -35,9 +37,13 @@ class Backlog:
             with contextlib.suppress(Exception), self._app.connection_for_read() as connection:
                 connection.ensure_connection(max_retries=len(connection.alt), interval_start=0)
                 channel = connection.channel()
+                # On Redis a passive declaration misses a queue that has a `global_keyprefix`.
+                is_passive = not isinstance(channel, virtual.Channel)
                 for queue in queues:
                     try:
-                        counts[queue] = channel.queue_declare(queue, passive=True).message_count
+                        counts[queue] = channel.queue_declare(
+                            queue, passive=is_passive
+                        ).message_count
                     except connection.channel_errors as error:
                         if "NOT_FOUND" in str(error):
                             counts[queue] = 0

@@ -1,5 +1,7 @@
 """RabbitMQ as Celery's broker, with the fair queues in a store."""
 
+from urllib.parse import urlsplit
+
 import pytest
 from celery import chain, chord, group
 
@@ -23,23 +25,23 @@ def setup(fleet, rabbitmq):  # noqa: F811
 def test_a_stock_producers_quiet_tenant_passes_its_flood(fleet, setup):
     tasks = setup(task_queue_max_priority=9)
     fleet.fq.pause(queue="celery")
-    with stock_app(fleet) as stock:
-        for _ in range(150):
-            stock.send_task("work", ["flood", 0.005], ignore_result=True)
-        urgent = stock.send_task("work", ["flood", 0.005], priority=5, compression="zlib")
-        for _ in range(10):
-            stock.send_task("work", ["quiet", 0.005], ignore_result=True)
-        named = {"fairqueue_tenant": "named", "fairqueue_member": "ann"}
-        stock.send_task("echo", headers=named)
-        with stock.producer_or_acquire() as producer:
-            producer.publish(b"\xff junk", routing_key="celery", content_type="application/data")
-        wait_for(lambda: waiting_in_broker(fleet) == 163)
-        assert "163" in fleet.run("fairqueue", "status").stdout.split()
-        fleet.worker(slots=1)
-        wait_for(lambda: fleet.queue().queued == 163)
-        direct = tasks.work.apply_async(["flood", 0.005], priority=9)
-        fleet.fq.resume(queue="celery")
-        assert fleet.drained().totals.dead == 1
+    stock = stock_app(fleet)
+    for _ in range(150):
+        stock.send_task("work", ["flood", 0.005], ignore_result=True)
+    urgent = stock.send_task("work", ["flood", 0.005], priority=5, compression="zlib")
+    for _ in range(10):
+        stock.send_task("work", ["quiet", 0.005], ignore_result=True)
+    named = {"fairqueue_tenant": "named", "fairqueue_member": "ann"}
+    stock.send_task("echo", headers=named)
+    with stock.producer_or_acquire() as producer:
+        producer.publish(b"\xff junk", routing_key="celery", content_type="application/data")
+    wait_for(lambda: waiting_in_broker(fleet) == 163)
+    assert "163" in fleet.run("fairqueue", "status").stdout.split()
+    fleet.worker(slots=1)
+    wait_for(lambda: fleet.queue().queued == 163)
+    direct = tasks.work.apply_async(["flood", 0.005], priority=9)
+    fleet.fq.resume(queue="celery")
+    assert fleet.drained().totals.dead == 1
     starts = fleet.starts()
     tenants = [start["metadata"]["tenant"] for start in starts]
     assert tenants[:60].count("quiet") == 10
@@ -106,18 +108,18 @@ def test_intake_pauses_at_the_bound_and_other_queues_go_on(fleet, setup):
         broker_transport_options={"confirm_publish": True, "visibility_timeout": 1},
     )
     fleet.fq.pause(queue="celery")
-    with stock_app(fleet) as stock:
-        for number in range(60):
-            stock.send_task("work", ["flood"], task_id=f"t{number}", ignore_result=True)
-        worker = fleet.worker("-Q", "celery,other", slots=1)
-        wait_for(lambda: "the queue is at its max_queued" in worker.log)
-        wait_for(lambda: (fleet.queue().queued, waiting_in_broker(fleet)) == (18, 42))
-        with pytest.raises(QueueFull):
-            tasks.work.delay("flood")
-        tasks.work.delay("small")
-        oversized = stock.send_task("echo", ["x" * 50_000], queue="other")
-        behind = stock.send_task("echo", ["behind"], queue="other")
-        assert (len(oversized.get(30)), behind.get(30)) == (50_000, "behind")
+    stock = stock_app(fleet)
+    for number in range(60):
+        stock.send_task("work", ["flood"], task_id=f"t{number}", ignore_result=True)
+    worker = fleet.worker("-Q", "celery,other", slots=1)
+    wait_for(lambda: "the queue is at its max_queued" in worker.log)
+    wait_for(lambda: (fleet.queue().queued, waiting_in_broker(fleet)) == (18, 42))
+    with pytest.raises(QueueFull):
+        tasks.work.delay("flood")
+    tasks.work.delay("small")
+    oversized = stock.send_task("echo", ["x" * 50_000], queue="other")
+    behind = stock.send_task("echo", ["behind"], queue="other")
+    assert (len(oversized.get(30)), behind.get(30)) == (50_000, "behind")
     assert (fleet.queue().queued, waiting_in_broker(fleet)) == (19, 42)
     fleet.fq.resume(queue="celery")
     ids = [start["id"] for start in fleet.starts(61, task="work") if "flood" in start["args"]]
@@ -127,12 +129,12 @@ def test_intake_pauses_at_the_bound_and_other_queues_go_on(fleet, setup):
 def test_a_lost_reply_or_a_kill_during_intake_loses_and_repeats_nothing(fleet, setup, server):
     setup()
     fleet.fq.pause(queue="celery")
-    with stock_app(fleet) as stock:
-        for number in range(200):
-            stock.send_task("work", ["acme"], task_id=f"t{number}", ignore_result=True)
-        # Alike in every byte, and yet two tasks.
-        for _ in range(2):
-            stock.send_task("work", ["acme"], task_id="twin", ignore_result=True)
+    stock = stock_app(fleet)
+    for number in range(200):
+        stock.send_task("work", ["acme"], task_id=f"t{number}", ignore_result=True)
+    # Alike in every byte, and yet two tasks.
+    for _ in range(2):
+        stock.send_task("work", ["acme"], task_id="twin", ignore_result=True)
     with Proxy(server.port) as proxy:
         proxy.on_loss = lambda: doomed.kill()
         proxy.lose_replies(1, to=b"t100")
@@ -149,6 +151,50 @@ def test_a_lost_reply_or_a_kill_during_intake_loses_and_repeats_nothing(fleet, s
         assert (fleet.drained().totals.accepted, proxy.losses_left) == (202, 0)
     expected = [f"t{number}" for number in range(200)] + ["twin"] * 2
     assert sorted(start["id"] for start in fleet.starts()) == sorted(expected)
+
+
+def test_a_message_that_the_broker_would_drop_passes_the_bound(fleet, setup):
+    setup(
+        {"queues": {"celery": {"max_queued": 1}}},
+        task_default_queue_type="quorum",
+        broker_transport_options={"confirm_publish": True, "visibility_timeout": 0.2},
+    )
+    fleet.fq.pause(queue="celery")
+    fleet.tasks.echo.delay()
+    stock = stock_app(fleet)
+    stock.send_task("echo", task_id="tired", ignore_result=True)
+    with stock.connection_for_read() as connection:
+        queue = stock.amqp.queues["celery"](connection.channel())
+        for _ in range(2):
+            wait_for(queue.get).requeue()
+    wait_for(lambda: waiting_in_broker(fleet) == 1)
+    stock.send_task("echo", ignore_result=True)
+    worker = fleet.worker(slots=1)
+    wait_for(lambda: fleet.fq.find("tired") and "max_queued" in worker.log)
+    wait_for(lambda: waiting_in_broker(fleet) == 1)
+    assert fleet.queue().queued == 2
+
+
+@pytest.mark.parametrize("pool", ["prefork", "gevent"])
+def test_a_worker_goes_on_after_losing_its_connections(fleet, setup, rabbitmq, pool):  # noqa: F811
+    tasks = setup()
+    stock, port = stock_app(fleet), urlsplit(rabbitmq).port
+    with Proxy(port) as proxy:
+        through_proxy = rabbitmq.replace(str(port), str(urlsplit(proxy.url).port))
+        worker = fleet.worker("-P", pool, slots=2, url=through_proxy)
+        held = tasks.hold.delay("acme", "go")
+        fleet.starts(1, task="hold")
+        proxy.lose_replies(1, containing=b"cut the intake")
+        assert stock.send_task("echo", ["cut the intake"]).get(30) == "cut the intake"
+        assert proxy.losses_left == 0
+        proxy.lose_replies(1, containing=b"cut the consumer")
+        fleet.app.control.broadcast("ping", destination=["cut the consumer"])
+        wait_for(lambda: "Connection to broker lost" in worker.log)
+        assert (stock.send_task("echo", [1]).get(30), tasks.echo.delay(2).get(30)) == (1, 2)
+        fleet.release("go")
+        assert held.get(30) == "acme"
+        assert fleet.drained().totals.accepted == len(fleet.starts()) == 4
+        assert worker.stop() == 0
 
 
 def test_a_rollback_switches_the_queue_off_and_ejects_it(fleet, setup):
