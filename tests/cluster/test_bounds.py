@@ -37,9 +37,8 @@ def test_one_tenant_fills_nine_tenths_and_small_ones_the_rest(world):
     bound(world, 400)
     assert flood(world, A) == 360
     assert len([call for call in world.calls if call == (1, "survey_room")]) < 25
-    small = sum(world.send(f"small{number}") is None for number in range(50))
-    assert small in (39, 40)  # Rounding may cost one.
-    assert world.all_counts()["refused:queue_full"] == 51 - small
+    assert sum(world.send(f"small{number}") is None for number in range(50)) == 40
+    assert world.all_counts()["refused:queue_full"] == 11
     verdict = world.send(B)
     assert (verdict.reason, verdict.limit) == ("queue_full", 400)
 
@@ -100,6 +99,14 @@ def test_a_shard_that_is_down_keeps_only_its_own_part(world):
     assert flood(world, A) == 135
     world.down = set()
     assert flood(world, B) == 45
+
+
+def test_small_tenants_have_room_while_the_shard_of_a_flood_is_down(world):
+    bound(world, 400)
+    assert flood(world, A) == 360
+    world.down = {0}
+    small = [tenant_on(1, f"small{number}-", 4) for number in range(31)]
+    assert [world.send(tenant) is None for tenant in small] == [True] * 30 + [False]
 
 
 def test_a_producer_that_dies_while_it_borrows_leaks_nothing(world):

@@ -27,7 +27,7 @@ local appending = {}
 
 local function is_far_from(ctx, queue, measure, bound, held)
   return not bound
-    or held <= (ctx.keys.shard and room.part_of(ctx, queue, measure, bound) or bound) * OPEN_TO_ALL
+    or held <= (ctx.keys.shard and room.limit(ctx, queue, measure, bound, false) or bound * OPEN_TO_ALL)
 end
 
 local function has_room(ctx, queue, settings, in_queue, bytes, of_tenant)

@@ -41,7 +41,7 @@ end
 -- One of the queue's two bounds. A refusal that `lacks` is a shard's, and the others may have the room.
 local function check_measure(ctx, t, measure, bound, held, asked, small)
   local limit = limit_for(bound, small)
-  if held + asked > (ctx.keys.shard and room.part_of(ctx, t.q.name, measure, limit) or limit) then
+  if held + asked > (ctx.keys.shard and room.limit(ctx, t.q.name, measure, bound, small) or limit) then
     local refused = refusal(t, measure, wait_for_room(t), bound, 0)
     refused.lacks = held + asked <= limit and { amount = asked, is_small = small }
     return refused
@@ -69,7 +69,7 @@ function bounds.spare_units(ctx, q, measure, small, more)
   if measure == 'queue_full' then
     bound, held = q.rules.max_queued, holdings(q, q.rules.max_queued)
   end
-  local needed = bound and room.units_for(ctx, held + more, limit_for(bound, small)) or 0
+  local needed = bound and room.units_for(ctx, held + more, bound, small) or 0
   return room.units(ctx, q.name, measure) - needed
 end
 

@@ -13,8 +13,8 @@ local util = require('call.util')
 
 local call, floor = redis.call, math.floor
 
--- Every number up to 16 divides it, so that a tiny bound loses nothing to rounding.
-local UNITS_EACH = 720720 * 1024
+-- Every number up to 16 divides it, so that a tiny bound loses nothing to rounding. Another may lose one.
+local UNITS_EACH = 720720 * 1000
 -- The totals wrap around here, where Lua's numbers are still exact.
 local WRAP = 2 ^ 50
 
@@ -28,24 +28,30 @@ function room.units(ctx, queue, measure)
   return tonumber(call('HGET', keys.room(ctx, queue), measure) or UNITS_EACH)
 end
 
-local function worth(ctx, units, limit)
-  return floor(limit * units / room.whole(ctx))
+local function worth(ctx, units, bound)
+  return floor(bound * units / room.whole(ctx))
 end
 
--- How much of a limit on the whole queue is this shard's.
-function room.part_of(ctx, queue, measure, limit)
-  return worth(ctx, room.units(ctx, queue, measure), limit)
+-- Every shard keeps an even part of the bound's last tenth from large tenants, its own and the others'.
+-- So its small tenants still have room while the shard of a flood is down.
+local function kept_units(bound, is_small)
+  return (is_small or bound < 10) and 0 or floor(UNITS_EACH * floor(bound / 10) / bound)
 end
 
--- The fewest units that hold this amount, or more than there are.
-function room.units_for(ctx, amount, limit)
-  if amount > limit then
+-- How much this shard may hold after it has admitted such a tenant's work.
+function room.limit(ctx, queue, measure, bound, is_small)
+  return worth(ctx, room.units(ctx, queue, measure) - kept_units(bound, is_small), bound)
+end
+
+-- The fewest units whose limit is this amount, or more than there are.
+function room.units_for(ctx, amount, bound, is_small)
+  if amount > bound then
     return room.whole(ctx) + 1
   elseif amount <= 0 then
-    return 0
+    return kept_units(bound, is_small)
   end
-  local units = math.ceil(amount * room.whole(ctx) / limit)
-  return worth(ctx, units, limit) < amount and units + 1 or units
+  local units = math.ceil(amount * room.whole(ctx) / bound)
+  return kept_units(bound, is_small) + (worth(ctx, units, bound) < amount and units + 1 or units)
 end
 
 -- Raises the total of what was given to a peer ('>') or received from it ('<'), by `most` at most.
