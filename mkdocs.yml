@@ -28,6 +28,7 @@ nav:
       - how-to/adopt.md
       - how-to/brokers.md
       - how-to/upgrade.md
+      - how-to/move.md
       - how-to/beside.md
       - how-to/sizing.md
       - how-to/simulate.md

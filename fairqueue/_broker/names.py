@@ -94,6 +94,11 @@ class Keys:
         self.busy = f"{own}busy"
         self.lease_times = f"{own}lease-times"
         self.receipts = f"{own}receipts"
+        self.locks = f"{own}locks"
+        self.move = f"{own}move"
+        self.journal = f"{own}journal"
+        self.moved_keys = f"{own}moved-keys"
+        self.revoked = f"{own}revoked"
         self.changes = f"{own}changes"
         self.resource_overrides = f"{own}resource-overrides"
         self.rules_by_policy = f"{own}rules-by-policy"
@@ -106,6 +111,9 @@ class Keys:
 
     def usage(self, month: int, *escaped_tenant: str) -> str:
         return ":".join((f"{self._own}usage:{month}", *escaped_tenant))
+
+    def copied(self, store_id: str) -> str:
+        return f"{self._own}copied:{store_id}"
 
     def leases(self, worker_id: str) -> str:
         return f"{self._own}leases:{worker_id}"

@@ -23,7 +23,7 @@ _READ = (
     "has_rules", "allowance", "find", "list_running", "list_queued", "list_scheduled", "list_dead",
     "list_members", "survey_room",
 )  # fmt: skip
-_ADD = ("enqueue", "reserve", "upload", "limit", "receive")
+_ADD = ("enqueue", "reserve", "upload", "limit", "receive", "move_put", "move_results")
 ACCESS: dict[str, Access] = {**dict.fromkeys(_READ, "reads"), **dict.fromkeys(_ADD, "adds")}
 NEED_NO_RULES = frozenset((
     "read", "describe", "describe_copies", "inspect", "next_report", "is_accepted", "store_rules",

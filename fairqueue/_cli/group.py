@@ -26,6 +26,7 @@ _MODULES = {
     "resume": "control",
     "purge": "control",
     "eject": "control",
+    "move": "move",
     "dead": "dead",
     "fleet": "fleet",
     "worker": "fleet",

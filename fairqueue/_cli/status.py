@@ -18,6 +18,7 @@ from fairqueue._cli.common import (
     session,
     valid_tenant,
 )
+from fairqueue._cli.move import move_warnings
 from fairqueue._cli.tasks import as_fields, whose
 from fairqueue.monitoring import _shards
 from fairqueue.monitoring._kept import misfits
@@ -38,9 +39,9 @@ from fairqueue.monitoring._words import printable
 @json_option
 def status(tenants: int | None, as_json: bool) -> None:
     """Show what waits, for how long, and whose it is."""
-    watch = Watch(fair_queue_for_reading())
+    watch = Watch(fq := fair_queue_for_reading())
     most = tenants if tenants is not None else 1000 if as_json else 10
-    missing = watch.missing_plans()
+    missing = watch.missing_plans() + move_warnings(fq._broker)
     if as_json:
         warnings = missing + misfits(stats := watch.stats(most)) + _shards.half_pauses(stats)
         print_json(stats.model_dump() | ({"warnings": warnings} if warnings else {}))

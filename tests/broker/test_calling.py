@@ -11,7 +11,7 @@ from tests.support.virtual import World
 pytestmark = [pytest.mark.real_redis, pytest.mark.short]
 LAYERS = [
     "call", "records", "resources", "limits", "fairness", "flow", "life", "reading", "upkeep",
-    "upgrade", "scripts",
+    "upgrade", "move", "scripts",
 ]  # fmt: skip
 
 

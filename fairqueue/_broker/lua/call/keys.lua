@@ -17,6 +17,9 @@ function keys.open(meta)
       -- The number of the shard, on a Cluster.
       shard = tonumber(string.match(meta, '{fq%-(%d+)%-%d+}:meta$') or '') or false,
       mail = own .. 'mail',
+      move = own .. 'move',
+      journal = own .. 'journal',
+      moved_keys = own .. 'moved-keys',
       overrides = shared .. 'overrides',
       paused = shared .. 'paused',
       workers = shared .. 'workers',
@@ -145,6 +148,10 @@ end
 
 function keys.quota(ctx, period, tenant)
   return ctx.keys.shared .. 'quota:' .. period .. ':' .. tenant
+end
+
+function keys.quota_parts(ctx, period, tenant)
+  return ctx.keys.own .. 'quota-parts:' .. period .. ':' .. tenant
 end
 
 function keys.deferred(ctx, tenant)

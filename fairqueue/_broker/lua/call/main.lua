@@ -17,6 +17,8 @@ local LAYOUT = 2
 -- Loops spend from a budget, and stop when it is gone: a unit for a task, one more for each
 -- 4 kB of it, and three to five for a tenant. The caller then calls again.
 local BUDGET = 160
+-- A move's mark that is further ahead than this means that the clock has been set back.
+local LONGEST_MARK_MS = 10000
 
 local main = {}
 
@@ -33,7 +35,7 @@ function main.run(find_script, meta_key, args)
     now_us = time[1] * 1000000 + time[2]
   end
   local meta = call('HMGET', meta_key, 'layout', 'overrides', 'trace', '2:subscriptions', '2:revokes',
-    '2:resource_timer', '2:resource_overrides')
+    '2:resource_timer', '2:resource_overrides', '2:moving_until')
   if meta[1] and meta[1] ~= '1' and tonumber(meta[1]) > LAYOUT then
     return redis.error_reply('FQ_LAYOUT ' .. meta[1])
   end
@@ -54,6 +56,10 @@ function main.run(find_script, meta_key, args)
     -- `strands`, `locks`, `runs` and `groups` in the same way when it first reads one of those.
     queues = {},
   }
+  if meta[8] then
+    -- `fairqueue move` is taking the tasks out, so none starts. Its mark lapses unless it is renewed.
+    ctx.is_moving = meta[8] - ctx.now > 0 and meta[8] - ctx.now <= LONGEST_MARK_MS
+  end
   if digest ~= '' then
     ctx.rules = rules.open(ctx, digest, not meta[1])
     if not ctx.rules then

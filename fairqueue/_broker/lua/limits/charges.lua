@@ -73,6 +73,31 @@ function charges.note(ctx, t, task, cost, at, is_from_quota, opens)
   end
 end
 
+-- For a try that leaves for another store. Returns what its ledger has so far, as text, or nil.
+function charges.take_ledger(ctx, t, task)
+  local taken
+  if has(task, 'refund_on') then
+    change_ledger(ctx, t, tasks.id_of(task), function(ledger)
+      taken = cjson.encode({ hours = ledger.hours, outcome = ledger.outcome })
+      ledger.open, ledger.hours = ledger.open - 1, {}
+    end)
+  end
+  return taken
+end
+
+-- For a try that has come from another store, with what `take_ledger` gave there.
+function charges.add_ledger(ctx, t, task, taken)
+  change_ledger(ctx, t, tasks.id_of(task), function(ledger)
+    local other = cjson.decode(taken)
+    for hour, sums in pairs(other.hours) do
+      local own = ledger.hours[hour] or { 0, 0 }
+      ledger.hours[hour] = { own[1] + sums[1], own[2] + sums[2] }
+    end
+    ledger.open, ledger.refund_on = ledger.open + 1, task.billing.refund_on
+    ledger.outcome = ledger.outcome or other.outcome
+  end)
+end
+
 -- What a task adds to its tenant's cost when it is accepted. A deferred one is charged when it starts.
 function charges.on_arrival(task)
   return (task.is_deferred or has(task, 'is_free')) and 0 or task.cost

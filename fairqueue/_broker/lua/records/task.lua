@@ -24,6 +24,8 @@ local tasks = {
   AT_ORDER = 1, AT_UNIQUE = 2, AT_RESOURCES = 3,
   -- The priority of a task that has been bumped. It sorts before every other.
   BUMPED = '.',
+  -- The ref of a key's owner that has gone to another store. It reads as a task that still waits.
+  MOVED = '>',
 }
 
 -- state, flags, tries, due, seq, deadline, lane
@@ -160,13 +162,7 @@ function tasks.set_flags(task, flags)
   task.stage = flags >= 4 and math.floor(flags / 4)
 end
 
--- Nil if there is no such task.
-function tasks.load(ctx, ref)
-  local record = call('HGET', ctx.keys.tasks, ref)
-  ctx.budget = ctx.budget - 1
-  if not record then
-    return nil
-  end
+function tasks.parse(ref, record)
   local state, flags, tries, due, seq, deadline, lane, cost, kept, overflow_size, queue, owner, item, name,
     extra = unpack(RECORD, record)
   local tenant, member = split_owner(owner)
@@ -185,6 +181,17 @@ function tasks.load(ctx, ref)
     tasks.set_flags(task, flags)
   end
   return task
+end
+
+-- Nil if there is no such task.
+function tasks.load(ctx, ref)
+  local record = call('HGET', ctx.keys.tasks, ref)
+  ctx.budget = ctx.budget - 1
+  if record then
+    return tasks.parse(ref, record)
+  elseif ref == tasks.MOVED then
+    return { ref = ref, state = tasks.SCHEDULED }
+  end
 end
 
 function tasks.id_of(task)

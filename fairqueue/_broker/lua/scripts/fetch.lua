@@ -30,6 +30,8 @@ local earlier = util.earlier
 
 local NONE = {}
 local FIRST_ENDING = 7
+-- How soon a worker looks again while a move stops all starts. Nothing wakes it if the move is killed.
+local MOVING_MS = 1000
 
 -- Adds each task that starts to the reply. Returns how many.
 local function fill_slots(ctx, worker, sources, request, reply)
@@ -90,7 +92,9 @@ end
 -- The names of the queues to look at, and whether a subscription has more that are ready.
 local function name_sources(ctx, worker, request, text)
   local names = {}
-  if request.subscription and worker.kept and not keeping.is_open(worker.kept) then
+  if ctx.is_moving then
+    request.subscription = nil
+  elseif request.subscription and worker.kept and not keeping.is_open(worker.kept) then
     request.subscription = nil -- Only the queues that keep slots can have a task for one.
     for i, slots in ipairs(worker.kept) do
       names[i] = slots.q.name
@@ -160,6 +164,8 @@ return function(ctx, args)
 
   if is_behind then
     reply[2] = 0
+  elseif ctx.is_moving then
+    reply[2] = MOVING_MS
   elseif again_at > 0 then
     reply[2] = math.max(0, again_at - ctx.now)
   end
