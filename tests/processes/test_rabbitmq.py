@@ -177,23 +177,24 @@ def test_a_message_that_the_broker_would_drop_passes_the_bound(fleet, setup):
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_a_worker_goes_on_after_losing_its_connections(fleet, setup, rabbitmq, pool):  # noqa: F811
-    tasks = setup()
+    tasks = setup({"queues": {"plain": {"enabled": False}}})
     stock, port = stock_app(fleet), urlsplit(rabbitmq).port
     with Proxy(port) as proxy:
         through_proxy = rabbitmq.replace(str(port), str(urlsplit(proxy.url).port))
-        worker = fleet.worker("-P", pool, slots=2, url=through_proxy)
+        worker = fleet.worker("-P", pool, "-Q", "celery,plain", slots=2, url=through_proxy)
         held = tasks.hold.delay("acme", "go")
         fleet.starts(1, task="hold")
         proxy.lose_replies(1, containing=b"cut the intake")
         assert stock.send_task("echo", ["cut the intake"]).get(30) == "cut the intake"
         assert proxy.losses_left == 0
         proxy.lose_replies(1, containing=b"cut the consumer")
-        fleet.app.control.broadcast("ping", destination=["cut the consumer"])
+        tasks.echo.apply_async(["cut the consumer"], queue="plain")
         wait_for(lambda: "Connection to broker lost" in worker.log)
         assert (stock.send_task("echo", [1]).get(30), tasks.echo.delay(2).get(30)) == (1, 2)
         fleet.release("go")
         assert held.get(30) == "acme"
-        assert fleet.drained().totals.accepted == len(fleet.starts()) == 4
+        assert fleet.drained().totals.accepted == 4
+        assert len(fleet.starts(5)) == 5
         assert worker.stop() == 0
 
 

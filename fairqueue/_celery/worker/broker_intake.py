@@ -25,7 +25,7 @@ from fairqueue._transport.server import TIMEOUTS
 logger = logging.getLogger("fairqueue")
 _INBOXES = {"sqs": SqsInbox, "redis": RedisInbox}
 _WARN_EVERY_S, _RECOVER_EVERY_S = 60, 5
-_REST_AFTER_FAILURE_S = 5
+_REST_AFTER_FAILURES_S = 5
 # A queue that waits for room is tried at least this often, since its messages are held.
 _LONGEST_WAIT_S = 0.5
 _CAUSES = {
@@ -100,11 +100,12 @@ class BrokerIntake:
             has_stored = intake.step(inbox, queue)
         except Exception as error:
             # If the fault is this queue's own, the others go on over a new connection.
-            intake.due_at = time.monotonic() + _REST_AFTER_FAILURE_S
+            is_repeat, intake.has_failed = intake.has_failed, True
+            intake.due_at = time.monotonic() + (_REST_AFTER_FAILURES_S if is_repeat else 0)
             self._drop_connection()
             self._warn(queue.name, error)
             return
-        now = time.monotonic()
+        now, intake.has_failed = time.monotonic(), False
         rest_s = rest_after(now - intake.stored_at, pace_s)
         if has_stored or intake.obstacle:
             databases.close_connections()  # A `tenant_from` may have opened one.

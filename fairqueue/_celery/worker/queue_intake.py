@@ -41,6 +41,8 @@ class QueueIntake:
         self.due_at = self.stored_at = -math.inf
         # The last reason for holding or pausing.
         self.obstacle: Obstacle | None = None
+        # Celery's broker failed its last step.
+        self.has_failed = False
         self._broker, self._read = broker, read
         self._held: dict[IncomingTask, Received] = {}
         self._taken_at, self._batch = -math.inf, 1
