@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, Literal, NamedTuple, TypeVar, get_args
 
 from fairqueue._broker import records
-from fairqueue._broker.asking import Survey
+from fairqueue._broker.asking import Survey, time_ms
 from fairqueue._broker.broker import Broker
 from fairqueue._broker.names import escape_once, unescape
 from fairqueue._broker.tasks import StoredTask
@@ -150,7 +150,8 @@ class _Search:
 
     def _ask(self, shard: Broker, question: Callable[[Broker], T]) -> T | None:
         answer = self._survey.ask(shard, question)
-        if not self._may_skip:
+        if self._survey.down and not self._may_skip:
+            self._survey.each(time_ms)  # So that the error names all that are down.
             self._survey.require_all()
         return answer
 
