@@ -19,9 +19,9 @@ class ShardedDesk(Desk):
 
     def setup(self, policy=None, **conf):
         super().setup(policy, **conf)
-        self._calls = WorkerCalls(self.broker, "w")
+        self._calls, self._has_letters = WorkerCalls(self.broker, "w"), False
         if self.broker.is_sharded:
-            self._calls = ShardedCalls(self.broker, "w", Listeners())
+            self._calls = ShardedCalls(self.broker, "w", Listeners(on_letters=self._note_letters))
 
     def run(self, *words, **options):
         with pytest.MonkeyPatch.context() as patch:
@@ -64,6 +64,9 @@ class ShardedDesk(Desk):
         self._settle("celery")
         self._figures.send(self.broker)
 
+    def _note_letters(self):
+        self._has_letters = True
+
     def _show(self, slots, queues, policy):
         for shard in self.broker.shards:
             leasing.sweep(shard, leasing.WorkerInfo("w", "w@test", slots, queues, policy), 10**6)
@@ -72,9 +75,10 @@ class ShardedDesk(Desk):
         """Carries the letters, and looks at every shard. Returns whether there were any."""
         if not self.broker.is_sharded:
             return False
+        had_any, self._has_letters = self._has_letters, False
         self._calls.shards.carry_letters()
-        had_any = mail.carry_all(self.broker)
+        had_any |= mail.carry_all(self.broker)
         for shard in self.broker.shards:
             self._calls.fetcher.survey(shard.number, [queue], self._keeping)
         assert not self._calls.shards.down
-        return had_any
+        return had_any or self._has_letters

@@ -68,7 +68,7 @@ def test_work_ages_once_a_hold_on_another_shard_has_ended_with_no_worker(desk):
     desk.start(2)
     desk.finish("pushback", detail="10000")
     assert not desk.start(2)
-    assert desk.fq.stats().queues["celery"].held == 2
+    assert desk.fq.stats().queues["celery"].held == 3
     desk.now += 15
     queue = desk.fq.stats().queues["celery"]
     assert (queue.held, queue.oldest_age) == (0, 5)
