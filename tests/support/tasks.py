@@ -23,11 +23,9 @@ def build(folder, settings):
     folder = Path(folder)
     app = Celery("fleet", broker=settings["url"], backend=settings["backend"])
     app.conf.update(broker_connection_retry_on_startup=True, **settings["conf"])
-    fq = (
-        FairQueue(app, settings["policy"], store=settings.get("store"))
-        if settings["fair"]
-        else None
-    )
+    # An earlier release runs this too, and takes no store.
+    store = {"store": settings["store"]} if settings.get("store") else {}
+    fq = FairQueue(app, settings["policy"], **store) if settings["fair"] else None
     resources = fq._broker.policy().resources if fq else {}
 
     class Recorded(Task):
