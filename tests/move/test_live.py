@@ -21,6 +21,7 @@ from tests.move.moving import (
     run_all,
     wait_for_mark,
 )
+from tests.support.cluster_world import ClusterWorld
 from tests.support.virtual import EPOCH
 
 pytestmark = pytest.mark.real_redis
@@ -247,3 +248,13 @@ def test_a_full_target_loses_nothing_and_a_move_can_be_abandoned(world, server):
     assert rounds.abandon(Store(world.broker, "old")) == in_journal
     assert ids(world.drain()) == list(map(str, range(200)))
     assert unfinished(world.broker) is None
+
+
+def test_a_cluster_starts_nothing_until_the_mark_lapses(world, cluster):
+    source = ClusterWorld(cluster, shards=3)
+    begun(source, beside(source, world.url))
+    source.send(id="late")
+    assert (source.start(), source.fetched.again_in_s) == ([], None)
+    wait_for_mark(source)
+    source.sweep()
+    assert ids(source.start()) == ["late"]

@@ -38,7 +38,7 @@ class ClusterWorld(World):
         number, self.next_lease = self.next_lease, self.next_lease + free
         if free:
             self._queues[worker] = names
-            mail.carry_all(self.broker) if calls.is_starved else None
+            self._carry_letters()
             self._take_tokens(calls, names, "wake" if calls.is_starved else "news")
         self.fetched = calls.fetch(number, free, names, endings, **options)
         calls.shards.carry_letters()
@@ -47,6 +47,15 @@ class ClusterWorld(World):
             self.fetched = self.fetched._replace(again_in_s=0)
         tasks = enumerate(self.fetched.tasks, number)
         return [Started(leasing.lease_id(worker, n), stored, self.t) for n, stored in tasks]
+
+    def _carry_letters(self):
+        """Those that no call of a worker has met."""
+        for node, shards in self._by_node.items():
+            pipeline = node.redis.pipeline(transaction=False)
+            for shard in shards:
+                pipeline.exists(f"{shard.keys.shared}2:mail")
+            if any(pipeline.execute()):
+                mail.carry_all(self.broker)
 
     def _take_tokens(self, calls, queues, kind):
         """As the worker's waiting threads do."""
@@ -59,7 +68,7 @@ class ClusterWorld(World):
             for (shard, queue), found in zip(places, pipeline.execute(), strict=True):
                 if found:
                     has_any = True
-                    calls.fetcher.turns(queue).woken.add(shard.number)
+                    calls.fetcher.turns(queue).wake(shard.number)
         return has_any
 
     def renew(self, *tasks):
@@ -73,6 +82,9 @@ class ClusterWorld(World):
                 self.worker(worker).fetcher.survey(shard.number, queues, None)
             self.worker(worker).shards.carry_letters()
         return gone
+
+    def settle(self, task, cost, tokens):
+        leasing.settle(self.broker.of_tenant(task.tenant), task.lease, cost, tokens)
 
     def keep_slots(self, worker, keeping):
         self.worker(worker).keep_slots(keeping, 3)

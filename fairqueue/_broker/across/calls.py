@@ -45,6 +45,7 @@ class Reply(NamedTuple):
     request: dict[str, Any] | None
     has_used_hold: bool
     is_kept_back: bool
+    has_suspect: bool
     tasks: list[StoredTask]
 
 
@@ -69,9 +70,8 @@ def fetch(
     words += " ".join(map(escape, watched)), _encode(view)
     for lease, outcome, took_us, detail in endings:
         words += number_of(lease), outcome, took_us, detail
-    now_ms, again_ms, reporting, standings, letters, request, used, kept_back, *tasks = shard.run(
-        "fetch_shard", *words, repeatable=False
-    )
+    reply = shard.run("fetch_shard", *words, repeatable=False)
+    now_ms, again_ms, reporting, standings, letters, request, used, kept_back, suspects = reply[:9]
     return Reply(
         now_ms,
         again_ms,
@@ -81,5 +81,6 @@ def fetch(
         json.loads(request) if request else None,
         bool(used),
         bool(kept_back),
-        parse_all(tasks),
+        bool(suspects),
+        parse_all(reply[9:]),
     )

@@ -67,6 +67,7 @@ class Fetcher:
         self._turns: dict[str, Turns] = {}
         # When a shard's resources next need a call.
         self._due_at: dict[int, float] = {}
+        self._with_suspects: set[int] = set()
         self._served: dict[str, int] = {}
         self._surveyed: Sequence[str] = ()
 
@@ -135,7 +136,7 @@ class Fetcher:
         for shard, at_s in list(self._due_at.items()):
             if at_s <= now_s:
                 self._due_at.pop(shard, None)
-                self.turns(round_.queues[0]).woken.add(shard)
+                self.turns(round_.queues[0]).wake(shard)
         tries = {}
         for queue in round_.queues:
             if turns := self._turns.get(queue):
@@ -145,6 +146,8 @@ class Fetcher:
         while tries and round_.left:
             queue = next(iter(tries)) if strict else min(tries, key=self._last_served)
             wanted = round_.left if strict else -(-round_.left // len(tries))
+            # A shard cannot compare its claims on kept slots with others', so it gets one.
+            wanted = 1 if round_.keeping else wanted
             if not self._take_turn(round_, queue, tries[queue], wanted):
                 del tries[queue]
 
@@ -156,13 +159,13 @@ class Fetcher:
         turns, before = self._turns[queue], len(round_.tasks)
         for shard in list(self._shards.down):
             turns.forget(shard)
-            turns.woken.discard(shard)
+            turns.woken.pop(shard, None)
             tries.asked.add(shard)
         turns.advance_clock()
         ended = [shard for shard in round_.ended.get(queue, ()) if self.endings[shard]]
         if not (turn := turns.choose(tries, ended)):
             return False
-        turns.woken.discard(turn.shard)
+        turns.woken.pop(turn.shard, None)
         tries.asked.add(turn.shard)
         reply = first = self._call(round_, turn, queue=queue, free=wanted)
         while reply and reply.request:
@@ -235,6 +238,8 @@ class Fetcher:
         }
         if turn.limit is not None:
             view["limit"] = turn.limit
+        if self._with_suspects - {turn.shard}:
+            view["has_suspect"] = True
         if turn.insists:
             view["insists"] = True
         if keeping:
@@ -259,6 +264,7 @@ class Fetcher:
             self._due_at[shard] = now_s + reply.again_ms / 1000
         else:
             self._due_at.pop(shard, None)
+        (self._with_suspects.add if reply.has_suspect else self._with_suspects.discard)(shard)
         if reply.reporting:
             self._on_reports(reply.reporting, shard)
         self._shards.post(shard, reply.letters)

@@ -14,8 +14,9 @@ from fairqueue._broker.leasing import CALL_LEASES
 # Holder, copies and cap, as `flow/asking.lua` takes them.
 Hold = dict[str, Any]
 
-# As `flow/needs.lua` has them.
-_OFFER_MS, _KEEPS_AFTER, _MOST_DOUBLINGS = 1000, 2, 12
+# As `flow/needs.lua` has it.
+_KEEPS_AFTER = 2
+_REQUEST = ("strand", "tenant", "queue", "weight", "place", "misses")
 _UNHEARD = "unheard"
 
 
@@ -31,10 +32,9 @@ class Holds:
         """The answer to a strand's request. It gets all of its copies, or holds none."""
         copies, holder = request["copies"], next(self._names)
         answer = {key: request[key] for key in ("strand", "ref", "turn", "place", "misses")}
-        lasts_ms = _OFFER_MS * 2 ** min(_MOST_DOUBLINGS, max(0, request["misses"] - 1))
         # Room is kept at all but the last, so that nothing is spent if a later one is closed.
         for copy in copies[:-1]:
-            if (state := self._ask("keep", copy, request, lasts=lasts_ms)[0]) != "in":
+            if (state := self._ask("keep", copy, request)[0]) != "in":
                 return answer | self._wait_at(copy, state, request)
         hold: Hold = {"holder": holder, "copies": [], "cap": 0}
         has_more = request["has_more"] and len(copies) == 1
@@ -82,7 +82,7 @@ class Holds:
         self._releases[self._home_of(step.copy)].append(step)
 
     def _ask(self, step: str, copy: str, request: dict[str, Any], **more: object) -> list[Any]:
-        fields = {key: request[key] for key in ("strand", "tenant", "queue", "weight", "place")}
+        fields = {key: request[key] for key in _REQUEST}
         fields["tokens"] = dict(request.get("tokens") or ()).get(resource_of(copy), 0)
         if self._shards.is_up(number := self._home_of(copy)):
             with self._shards.trying(number) as home:

@@ -39,8 +39,8 @@ class Turns:
 
     def __init__(self) -> None:
         self.clock: float | None = None
-        # Shards that may have a tenant of which their standing says nothing.
-        self.woken: set[int] = set()
+        # Shards that may have a tenant of which their standing says nothing, the earliest first.
+        self.woken: dict[int, None] = {}
         self._standings: dict[int, Standing] = {}
         # When time alone could give a shard work, in seconds.
         self._due_at: dict[int, float] = {}
@@ -52,7 +52,10 @@ class Turns:
         else:
             self._due_at.pop(shard, None)
         if standing.is_ready and not standing.is_told:
-            self.woken.add(shard)
+            self.wake(shard)
+
+    def wake(self, shard: int) -> None:
+        self.woken[shard] = None
 
     def forget(self, shard: int) -> None:
         self._standings.pop(shard, None)
@@ -62,7 +65,7 @@ class Turns:
         for shard, at_s in list(self._due_at.items()):
             if at_s <= now_s:
                 self._due_at.pop(shard, None)
-                self.woken.add(shard)
+                self.wake(shard)
 
     @property
     def next_due_s(self) -> float:
@@ -126,7 +129,9 @@ class Turns:
     def _candidates(
         self, tries: Tries, with_endings: Collection[int], ranks: dict[int, float]
     ) -> Iterator[int]:
-        yield from (shard for shard in [*self.woken, *with_endings] if shard not in tries.asked)
+        yield from (
+            shard for shard in [*list(self.woken), *with_endings] if shard not in tries.asked
+        )
         if tries.is_kept_back:
             for shard, it in sorted(self._standings.items(), key=lambda row: row[1].rank):
                 if not tries.in_vain[shard] and any(one["ready"] for one in it.claims.values()):

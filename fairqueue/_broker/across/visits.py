@@ -48,8 +48,8 @@ def carry_turn(home: Broker, copy: str, strand: str, news: str) -> None:
         visit(home, [Step("decline", copy, {"strand": strand})], carries=False)
 
 
-def carry_wait(shard: Broker, copy: str, strand: str, weight: str, place: str, tokens: str) -> None:
+def carry_wait(shard: Broker, copy: str, strand: str, *words: str) -> None:
     queue, tenant, _ = strand.split(":", 2)
-    numbers = {"weight": float(weight), "place": int(place), "tokens": float(tokens)}
+    numbers = dict(zip(("weight", "place", "tokens", "misses"), map(float, words), strict=False))
     request = {"strand": strand, "queue": queue, "tenant": tenant, **numbers}
     visit(shard.home_of(copy), [Step("remind", copy, request)], carries=False)

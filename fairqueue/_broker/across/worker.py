@@ -44,9 +44,9 @@ class ShardedCalls(WorkerCalls):
         self._told: dict[int, WorkerInfo] = {}
         self._swept: dict[int, Swept] = {}
         self._sweep_by: dict[int, float] = {}
-        # What the queues that keep slots were last told, and of how many leases.
+        # What the heartbeat last told the queues that keep slots, and for how long that holds.
         self._keeping: Keeping | None = None
-        self._kept_for_s, self._kept_with = 0.0, -1
+        self._kept_for_s = broker.policy().lease
 
     def fetch(
         self,
@@ -59,13 +59,20 @@ class ShardedCalls(WorkerCalls):
         keeping: Keeping | None = None,
     ) -> Fetched:
         names = queues.names if isinstance(queues, QueueList) else queues
+        if keeping and free:
+            # It claims all of its slots first, or several workers would count on each other's.
+            self._count_slots(keeping, keeping.slots)
         got = self.fetcher.fetch(
             *(number, free, names if strict else sorted(names), list(endings)),
             strict=strict,
             keeping=keeping,
         )
-        if keeping and len(self.fetcher.running) != self._kept_with:
-            self.keep_slots(keeping, self._kept_for_s or self.broker.policy().lease)
+        if (
+            keeping
+            and self._count_slots(keeping, len(self.fetcher.running))
+            and len(got.tasks) < free
+        ):
+            self._listeners.on_work()
         if free:
             with self.fetched:
                 self.is_starved, self.rounds = len(got.tasks) < free, self.rounds + 1
@@ -121,19 +128,9 @@ class ShardedCalls(WorkerCalls):
         return merged
 
     def keep_slots(self, keeping: Keeping, lasts_s: float) -> None:
-        held, before = len(self.fetcher.running), dict(self.fetcher.others_slots)
-        by_home = defaultdict(list)
-        for queue in keeping.queues:
-            by_home[self.broker.home_of(queue).number].append(queue)
-        for number in filter(by_home.__contains__, self.shards.numbers_up()):
-            with self.shards.trying(number) as home:
-                some = keeping._replace(queues=by_home[number])
-                others = leasing.keep_slots(home, self.worker_id, some, lasts_s, held)
-                self.fetcher.others_slots.update(others)
         if keeping.queues:
-            self._keeping = keeping if keeping.slots else None
-            self._kept_for_s, self._kept_with = lasts_s, held
-        if self.fetcher.others_slots != before:
+            self._keeping, self._kept_for_s = keeping if keeping.slots else None, lasts_s
+        if self._count_slots(keeping, len(self.fetcher.running)) and self.is_starved:
             self._listeners.on_work()
 
     def send_figures(self, figures: Figures) -> None:
@@ -154,6 +151,18 @@ class ShardedCalls(WorkerCalls):
                 self.fetcher.survey(number, told.queues, self._keeping)
         if back:
             self._listeners.on_work()
+
+    def _count_slots(self, keeping: Keeping, in_use: int) -> bool:
+        """Each queue has its workers' slots at its home. Returns whether others' have changed."""
+        before, by_home = dict(self.fetcher.others_slots), defaultdict(list)
+        for queue in keeping.queues:
+            by_home[self.broker.home_of(queue).number].append(queue)
+        for number in filter(by_home.__contains__, self.shards.numbers_up()):
+            with self.shards.trying(number) as home:
+                some = keeping._replace(queues=by_home[number])
+                others = leasing.keep_slots(home, self.worker_id, some, self._kept_for_s, in_use)
+                self.fetcher.others_slots.update(others)
+        return self.fetcher.others_slots != before
 
     def _sweep_shard(
         self, shard: Broker, info: WorkerInfo, lasts_s: float, insisted: list[str]

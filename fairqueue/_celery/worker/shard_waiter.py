@@ -63,7 +63,7 @@ class ShardWaiter:
     def _use(self, shard: Broker, queue: str, token: bytes, *, is_news: bool) -> None:
         """Has the shard asked for the next free slot, or else passes the token on."""
         calls, turns = self._calls, self._calls.fetcher.turns(queue)
-        turns.woken.add(shard.number)
+        turns.wake(shard.number)
         if calls.is_starved:
             self._alarm.ring()
         with calls.fetched:

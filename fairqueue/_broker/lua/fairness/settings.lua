@@ -36,6 +36,10 @@ function settings.apply(ctx, t)
   tenants.touch(t)
   if current.weight ~= t.weight then
     clock.set_weight(t, current.weight)
+    if t.q.extra.told_at and not ctx.view and t.used > t.q.clock then
+      -- On a Cluster this clock may be a second old (`fairness/following.lua`).
+      t.extra.inherited, t.q.extra.has_new_debtors = t.used - t.q.clock, true
+    end
   end
   if t.is_paused and not is_paused then
     t.since = ctx.now -- Time spent paused is not lateness.

@@ -47,8 +47,8 @@ end
 function asking.remind(ctx, s)
   local request = request_of(ctx, s)
   local tokens = request.tokens and request.tokens[string.match(s.state.at, '^[^=]*')] or 0
-  mail.post(ctx, string.format('wait %s %s %.14g %d %.14g', s.state.at, s.id, request.weight, request.place,
-    tokens))
+  mail.post(ctx, string.format('wait %s %s %.14g %d %.14g %d', s.state.at, s.id, request.weight,
+    request.place, tokens, request.misses))
 end
 
 local function can_start(ctx, s)

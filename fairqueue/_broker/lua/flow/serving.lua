@@ -62,6 +62,8 @@ local function let_in(ctx, r, stops_after_one)
       return earlier(opens_at, kind ~= 'stop' and offers.next_lapse(ctx, r) or 0)
     elseif ctx.budget <= 0 then
       return ctx.now
+    elseif ctx.keys.shard and visitors.led_until(ctx, r) then
+      return visitors.led_until(ctx, r)
     elseif not kind and (state.callers_go_next or not state.weight) and callers.are_ready(ctx, r) then
       callers.grant_to_first(ctx, r)
       state.callers_go_next = nil

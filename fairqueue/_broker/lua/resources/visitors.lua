@@ -1,12 +1,13 @@
 -- On a Cluster, a copy lives on its home shard, and the strands that need it on their tenants' shards.
 -- This is the copy's side. A worker brings a strand's request, and `flow/asking.lua` is the strand's side.
 --
--- A request has strand, tenant, queue, weight, place and tokens. While its strand waits, it is JSON in the
--- copy's hash `requests`. A strand hears of its turn by the letter 'turn COPY STRAND NEWS', where the news is
+-- A request has strand, tenant, queue, weight, place, tokens and misses. While its strand waits, it is JSON
+-- in the copy's hash `requests`. A strand hears of its turn by the letter 'turn COPY STRAND NEWS':
 --   go, first     it has an offer; 'first' if others wait behind it
 --   held, waits   it is held back until a time now, or no longer
 -- The hash `uses` has, for each holder, what `flow/uses.lua` keeps in a lease on one Redis.
 local keys = require('call.keys')
+local util = require('call.util')
 local mail = require('records.mail')
 local accounts = require('resources.accounts')
 local holding = require('resources.holding')
@@ -16,7 +17,7 @@ local resources = require('resources.resource')
 local waiters = require('resources.waiters')
 
 local call = redis.call
-local OFFER_MS = 1000
+local OFFER_MS, KEEPS_AFTER, MOST_DOUBLINGS, LEADS_MS = 1000, 2, 12, 50
 
 local visitors = {}
 
@@ -39,6 +40,12 @@ end
 
 local function write(ctx, r, part, field, fields)
   call('HSET', keys.resource(ctx, r.name, part), field, cjson.encode(fields))
+end
+
+local function make_offer(ctx, r, request, is_firm)
+  local lasts = OFFER_MS * 2 ^ math.min(MOST_DOUBLINGS, math.max(0, request.misses - 1))
+  offers.make(ctx, r, request.strand, request.tenant, tokens_of(r, request), math.min(ctx.rules.lease, lasts),
+    is_firm or request.misses >= KEEPS_AFTER)
 end
 
 local function tell(ctx, r, request, news)
@@ -81,8 +88,8 @@ function visitors.try(ctx, r, request, is_backlogged)
 end
 
 -- Keeps room for a strand that has yet to get its other copies.
-function visitors.keep(ctx, r, request, lasts)
-  offers.make(ctx, r, request.strand, request.tenant, tokens_of(r, request), lasts, true)
+function visitors.keep(ctx, r, request)
+  make_offer(ctx, r, request, true)
 end
 
 -- For an offer that will not be taken. The others have waited behind it, which its tenant pays for.
@@ -150,10 +157,25 @@ function visitors.take_turn(ctx, r, tenant, strand_id)
   waiters.remove(ctx, r, tenant, strand_id)
   if request then
     call('HDEL', keys.resource(ctx, r.name, 'requests'), strand_id)
-    offers.make(ctx, r, strand_id, tenant, tokens_of(r, request), math.min(ctx.rules.lease, OFFER_MS))
+    make_offer(ctx, r, request)
+    local account = accounts.open(ctx, r, tenant)
+    local _, next_used = util.first(keys.resource(ctx, r.name, 'waiters'))
+    if next_used and account.used + (r.state.usual or 0) / account.weight < next_used then
+      r.state.offers[strand_id].leads_until = ctx.now + LEADS_MS
+    end
     tell(ctx, r, request, (r.state.weight or r.state.has_callers) and 'first' or 'go')
   end
   return request and true
+end
+
+-- A strand that has an offer waits again only once its task has started. If its tenant will still be next
+-- then, no other gets an offer for a moment, or room that is freed together would not go by weight.
+function visitors.led_until(ctx, r)
+  for _, one in pairs(r.state.offers or {}) do
+    if one.leads_until and ctx.now < one.leads_until then
+      return one.leads_until
+    end
+  end
 end
 
 function visitors.wake(ctx, r, tenant, strand_id)

@@ -7,13 +7,15 @@
 --     queues   for some, on the other shards: clock, weight, running, bystanders, bystander_weight
 --     limit    the least rank there. A tenant that is well past it does not start.
 --     insists  a tenant may pass its share, since no other shard has had a task
+--     has_suspect   it runs one from another shard
 --     kept     see `fairness/keeping.lua`
 --     answer   see `flow/asking.lua`
 --   any number of endings, as for `fetch`
 -- Returns {now, milliseconds until a resource needs a call (0: anything does, at once; -1: never),
 --          the queues that have new reports, joined by spaces; what `reading/standing.lua` packs for each;
 --          the letters that it lends; '' or JSON of a request; 1 if the first task is the answer's;
---          1 if only kept slots are left; and for each task that started: its ref, its record, its overflow}.
+--          1 if only kept slots are left; how many suspects it runs from here;
+--          and for each task that started: its ref, its record, its overflow}.
 local util = require('call.util')
 local capacity = require('records.capacity')
 local mail = require('records.mail')
@@ -34,7 +36,7 @@ local starting = require('life.starting')
 local standing = require('reading.standing')
 local timers = require('upkeep.timers')
 
-local NONE, FIRST_ENDING, FEW_QUEUES, FIRST_TASK = {}, 7, 4, 9
+local NONE, FIRST_ENDING, FEW_QUEUES, FIRST_TASK = {}, 7, 4, 10
 
 -- Of many, only those that have tenants here.
 local function load_watched(ctx, text)
@@ -119,7 +121,9 @@ return function(ctx, args)
   local number, view = tonumber(args[2]), cjson.decode(args[6])
   ctx.view, ctx.lends_mail = view, true
   local worker = ending.end_leases(ctx, args[1], args, FIRST_ENDING)
-  local free = number >= worker.fence and tonumber(args[3]) or 0
+  local free = number >= worker.fence and not ctx.is_moving and tonumber(args[3]) or 0
+  local other_suspects = view.has_suspect and 1 or 0
+  worker.suspects = worker.suspects + other_suspects
   local is_behind = ctx.runs and groups.step_all(ctx)
   local source = args[4] ~= '' and queues.load(ctx, args[4])
   load_watched(ctx, args[5])
@@ -127,7 +131,7 @@ return function(ctx, args)
   serving.catch_up(ctx)
   keep_time(ctx)
 
-  local reply = { ctx.now, -1, '', {}, {}, '', 0, 0 }
+  local reply = { ctx.now, -1, '', {}, {}, '', 0, 0, 0 }
   if view.answer then
     take_answer(ctx, worker, number, free, reply)
   end
@@ -141,12 +145,15 @@ return function(ctx, args)
     -- A worker that leaves work behind, or that is full and so will miss a timer, hands that to an idle one.
     local started = count_started(reply)
     local has_timer = timers.next_at(ctx, source) > 0 or ctx.resource_timer > 0
-    local has_work = source.main_line.count > 0 and not (ctx.request or source.is_kept_back)
+    -- A worker that keeps slots may end up starting nothing, and would then be woken by its own token.
+    local has_work = source.main_line.count > 0 and not (ctx.request or worker.kept and started == 0)
       or source.has_work_for_others and started > 0
     source.wakes = not source.is_paused and (has_work or started == free and has_timer)
     reply[8] = source.is_kept_back and 1 or 0
   end
   report_on_queues(ctx, worker, reply)
+  worker.suspects = worker.suspects - other_suspects
+  reply[9] = worker.suspects
   workers.save(ctx, worker, true)
   commit.save_all(ctx)
   reply[2] = is_behind and 0 or ctx.resource_timer > 0 and math.max(0, ctx.resource_timer - ctx.now) or -1

@@ -2,7 +2,7 @@
 -- Arguments: '1' if it carries letters; then any number of: a step, the copy, JSON.
 --   take     a request, `holder` and `has_more`. Gives {how it waits}, or {'in', the longest pushback, how
 --            its strand's next task waits or ''}.
---   keep     a request and `lasts`. Gives {how it waits}, or {'in'} if room is kept for it.
+--   keep     a request. Gives {how it waits}, or {'in'} if room is kept for it.
 --   remind   a request
 --   decline  strand
 --   renew    holder, took_us
@@ -25,13 +25,14 @@ function steps.take(ctx, r, request)
     return { waits }
   end
   visitors.enter(ctx, r, request, holder)
+  request.misses = 0
   return { 'in', pushback.cap_of(r), has_more and visitors.try(ctx, r, request, true) or '' }
 end
 
 function steps.keep(ctx, r, request)
   local waits = visitors.try(ctx, r, request)
   if not waits then
-    visitors.keep(ctx, r, request, request.lasts)
+    visitors.keep(ctx, r, request)
   end
   return { waits or 'in' }
 end
