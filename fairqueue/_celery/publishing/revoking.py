@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 from celery.utils.functional import maybe_list
+from kombu.exceptions import OperationalError
 from kombu.utils.imports import symbol_by_name
 
 from fairqueue._broker import admin
@@ -18,10 +19,16 @@ def store_revokes(connections: Connections) -> None:
 
     class Control(symbol_by_name(app.control_cls)):  # type: ignore[misc]
         def revoke(self, task_id: Any, destination: Any = None, *rest: Any, **options: Any) -> Any:
+            broadcast = partial(super().revoke, task_id, destination, *rest, **options)
             if not destination and not app.conf.task_always_eager:
                 ids = [str(one) for one in maybe_list(task_id) or ()]
-                connections.with_retries(lambda broker: admin.revoke(broker, ids))
-            return super().revoke(task_id, destination, *rest, **options)
+                try:
+                    connections.with_retries(lambda broker: admin.revoke(broker, ids))
+                except OperationalError:
+                    if isinstance(connections, StoreConnections):
+                        broadcast()  # The broker may be up, and a running task can still be ended.
+                    raise
+            return broadcast()
 
         def purge(self, connection: Any = None) -> Any:
             purged = super().purge(connection)

@@ -19,7 +19,7 @@ from redis import RedisError
 from fairqueue import signals as own_signals
 from fairqueue._broker import admin, reports
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import is_out_of_memory
+from fairqueue._broker.client import UNREACHABLE, is_out_of_memory
 from fairqueue._broker.reports import Report
 from fairqueue._broker.tasks import StoredTask
 from fairqueue._celery import lineage, tracing
@@ -80,6 +80,12 @@ def _nested_ids(signatures: Any, inside: bool = False) -> Iterator[str]:
             yield task_id
 
 
+def _answers(shard: Broker) -> bool:
+    with contextlib.suppress(*UNREACHABLE):
+        return bool(shard.read())
+    return False
+
+
 class Reporter:
     """Makes each report once. After an outage it carries on from the step that failed.
 
@@ -103,8 +109,12 @@ class Reporter:
         return reports.next_task_name(self._broker.shards[shard], queue) in self._app.tasks
 
     def drain(self, queue: str) -> int:
-        """Makes the queue's reports, and returns how many. It raises if it meets an outage."""
-        return sum(self.drain_shard(queue, shard) for shard in range(len(self._broker.shards)))
+        """Makes the queue's reports, and returns how many. It raises if it meets an outage.
+
+        A shard that is down is left to the workers.
+        """
+        up = (shard for shard in self._broker.shards if not shard.is_sharded or _answers(shard))
+        return sum(self.drain_shard(queue, shard.number) for shard in up)
 
     def drain_shard(
         self, queue: str, shard: int, may_take_more: Callable[[], bool] = lambda: True

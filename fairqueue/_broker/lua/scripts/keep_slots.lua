@@ -10,7 +10,8 @@ return function(ctx, args)
   local lasts, reply = tonumber(args[2]), {}
   for _, slots in ipairs(keeping.open(ctx, args[1], args[3], 0, tonumber(args[4] or ''))) do
     local q = slots.q
-    q.wakes = capacity.save(ctx, slots, lasts) and q.queued > q.held
+    -- On a Cluster the workers see a change for themselves, and one would be woken by its own.
+    q.wakes = capacity.save(ctx, slots, lasts) and q.queued > q.held and not ctx.keys.shard
     reply[#reply + 1] = { q.name, slots.room - slots.own_room, slots.free - slots.own_free }
     if slots.own_room > 0 then
       capacity.forget_silent(ctx, q, lasts)

@@ -46,6 +46,9 @@ function sweeping.insist_on(ctx, name)
     call('ZADD', ctx.keys.queues, 'NX', util.int(ctx.now), name)
   elseif call('ZSCORE', ctx.keys.busy, name) then
     call('ZADD', ctx.keys.busy, 'LT', util.int(ctx.now), name)
+  elseif ctx.keys.shard then
+    -- A shard that has been idle for a day keeps its part of the totals while the queue has a worker.
+    call('ZADD', ctx.keys.queues, 'XX', util.int(ctx.now), name)
   end
 end
 
