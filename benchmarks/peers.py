@@ -15,7 +15,7 @@ DRAMATIQ, RANCH = "dramatiq", "celery-ranch"
 POLICY = {"defaults": {"rate": "1000000/s", "max_queued": 1_000_000}}
 
 
-def build(peer, url, record, backend=False, policy=None):
+def build(peer, url, record, backend=False, policy=None, store=None):
     """`record` is a file to which each task appends a line: its argument, and when it ended."""
     log = os.open(record, os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
@@ -42,7 +42,11 @@ def build(peer, url, record, backend=False, policy=None):
         return SimpleNamespace(
             app=app, send=lambda tenant, *rest: task.lru_delay(tenant, tenant, *rest)
         )
-    fq = FairQueue(app, policy or POLICY) if peer == FAIRQUEUE else None
+    fq = (
+        FairQueue(app, policy or POLICY, **{"store": store} if store else {})
+        if peer == FAIRQUEUE
+        else None
+    )
     options = {"tenant_from": "tenant"} if fq else {}
     task = (fq or app).task(name="job", shared=False, **options)(job)
     return SimpleNamespace(app=app, fq=fq, task=task, send=task.delay)

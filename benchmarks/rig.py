@@ -29,10 +29,12 @@ EARLIER = [LAYOUT_1] if released.is_in_history() else []
 _PUBLISH = """
 import sys, time
 from benchmarks.peers import peer
-for count in sys.argv[1:]:
+tenants, seconds = int(sys.argv[1]), float(sys.argv[2])
+rest = (0, seconds) if seconds else ()
+for count in sys.argv[3:]:
     began = time.perf_counter()
     for number in range(int(count)):
-        peer.send(f"tenant{number % 100}")
+        peer.send(f"tenant{number % tenants}", *rest)
 print(time.perf_counter() - began)
 """
 
@@ -93,9 +95,9 @@ class Rig:
         env["PYTHONPATH"] = os.pathsep.join(filter(None, [self._path, str(ROOT)]))
         return {"env": os.environ | env, "cwd": self._folder.name}
 
-    def publish_elsewhere(self, count, warm_up=0):
-        """From a process of its own, for 100 tenants. Returns the seconds that `count` took."""
-        command = [sys.executable, "-c", _PUBLISH, str(warm_up), str(count)]
+    def publish_elsewhere(self, count, warm_up=0, tenants=100, seconds=0):
+        """From a process of its own. Returns the seconds that `count` took."""
+        command = [sys.executable, "-c", _PUBLISH, *map(str, (tenants, seconds, warm_up, count))]
         return float(subprocess.check_output(command, **self._process_options()))
 
     def start_worker(self, slots=4, pool="prefork", **settings):
