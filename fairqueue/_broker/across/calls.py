@@ -13,7 +13,7 @@ from fairqueue._broker.leasing import Ending, number_of
 from fairqueue._broker.names import escape, unescape
 from fairqueue._broker.tasks import StoredTask, parse_all
 
-_NUMBERS = struct.Struct("<??10d")
+_NUMBERS = struct.Struct("<??12d")
 _encode = json.JSONEncoder(separators=(",", ":")).encode
 
 
@@ -31,6 +31,8 @@ class Standing(NamedTuple):
     running: float
     bystanders: float
     bystander_weight: float
+    queued: float
+    waiting_tenants: float
     timer_ms: float
     claims: dict[str, dict[str, int]]
 

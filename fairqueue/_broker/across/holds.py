@@ -37,17 +37,18 @@ class Holds:
             if (state := self._ask("keep", copy, request)[0]) != "in":
                 return answer | self._wait_at(copy, state, request)
         hold: Hold = {"holder": holder, "copies": [], "cap": 0}
-        has_more = request["has_more"] and len(copies) == 1
+        next_place = len(copies) == 1 and request.get("next_place", False)
         for copy in reversed(copies):
             hold["copies"].append(copy)  # If its reply is lost, it may be held all the same.
-            state, *rest = self._ask("take", copy, request, holder=holder, has_more=has_more)
+            state, *rest = self._ask("take", copy, request, holder=holder, next_place=next_place)
             if state != "in":
                 if state == _UNHEARD or hold["copies"][1:]:
                     self.release(hold, "unused")
                 return answer | self._wait_at(copy, state, request)
             hold["cap"] = max(hold["cap"], rest[0])
         if next_waits := rest[1]:
-            answer |= {"at": copies[0], "is_held": next_waits == b"held", "misses": 0}
+            answer |= {"at": copies[0], "is_held": next_waits == b"held"}
+            answer |= {"place": next_place, "misses": 0}
         return answer | {"hold": hold}
 
     def release(self, hold: Hold, outcome: str, took_us: int = 0, detail: str | int = "") -> None:

@@ -16,6 +16,8 @@ from fairqueue._broker.across.calls import Standing
 
 _ROUNDING = 1 - 1e-9
 _MOST_VAIN_CALLS = 2
+_SUMMED_AT = slice(Standing._fields.index("weight"), Standing._fields.index("timer_ms"))
+_SUMMED = Standing._fields[_SUMMED_AT]
 
 
 class Turn(NamedTuple):
@@ -85,7 +87,9 @@ class Turns:
         told = [it for it in standings.values() if it.is_told]
         if told:
             next_used = [standings[one].used for one in self._open_ranks(standings)]
-            if not any(it.is_ready for it in told):
+            if any(it.is_ready and not it.is_told for it in standings.values()):
+                next_used = []
+            elif not any(it.is_ready for it in told):
                 next_used = [max(it.most_used for it in told)]
             self.clock = max(self.clock or 0, min(next_used, default=0), *(it.clock for it in told))
         elif self.clock is None and standings:
@@ -93,14 +97,9 @@ class Turns:
 
     def view_from(self, shard: int) -> dict[str, Any]:
         """The other shards, as a call to this one takes them."""
-        weight = running = bystanders = bystander_weight = 0.0
-        for number, it in list(self._standings.items()):
-            if number != shard:
-                weight, running = weight + it.weight, running + it.running
-                bystanders += it.bystanders
-                bystander_weight += it.bystander_weight
-        view = {"weight": weight, "running": running, "bystanders": bystanders}
-        view["bystander_weight"] = bystander_weight
+        others = [it for number, it in list(self._standings.items()) if number != shard]
+        sums = map(sum, zip([0] * len(_SUMMED), *(it[_SUMMED_AT] for it in others), strict=True))
+        view: dict[str, Any] = dict(zip(_SUMMED, sums, strict=True))
         return view if self.clock is None else view | {"clock": self.clock}
 
     def claims_beside(self, shard: int) -> Counter[str]:
@@ -118,7 +117,10 @@ class Turns:
             others = {number: rank for number, rank in ranks.items() if number != shard}
             # An old rank is most likely too low. One from this round can be trusted.
             fresh = [rank for number, rank in others.items() if number in tries.asked]
-            return Turn(shard, min(fresh or others.values(), default=None))
+            limit = min(fresh or others.values(), default=None)
+            # A woken shard that is yet to be asked may have a tenant that is level with the clock.
+            is_first = any(one != shard and one not in tries.asked for one in list(self.woken))
+            return Turn(shard, self.clock if is_first else limit)
         ready = {
             shard: it.rank
             for shard, it in list(self._standings.items())

@@ -5,6 +5,7 @@
 --   base      the common time at which this shard's clock was 0
 --   told_at   when it was last told, roughly. After a long silence it runs by itself again.
 --   shards    how many there are
+--   others    if it may shed: the other shards' queued tasks and waiting tenants
 --   has_new_debtors   a newcomer has taken over a debt since it was last told
 local util = require('call.util')
 local tenants = require('records.tenant')
@@ -60,6 +61,7 @@ function following.tell(ctx, q, view)
     or util.is_from_the_future(ctx, extra.told_at) then
     extra.told_at = ctx.now
   end
+  extra.others = q.rules.target_wait and { view.queued, view.waiting_tenants } or nil
   if view.weight == 0 and q.main_line.count == 0 then
     q.unpaid = 0 -- Nobody is runnable anywhere.
   elseif extra.has_new_debtors then

@@ -25,7 +25,7 @@ local function request_of(ctx, s)
   local state = s.state
   return {
     strand = s.id, tenant = s.t.id, queue = s.t.q.name, weight = s.t.weight, place = needs.place_of(ctx, s),
-    tokens = state.tokens, ref = state.ref, turn = state.turn or 0, has_more = state.size > 1,
+    tokens = state.tokens, ref = state.ref, turn = state.turn or 0,
     misses = (state.misses or 0) + (state.is_offered and 1 or 0),
   }
 end
@@ -39,6 +39,8 @@ function asking.try(ctx, s)
   if copies[1] then
     ctx.request = request_of(ctx, s)
     ctx.request.copies = copies
+    -- Its next task can wait in line at once, unless that one's place depends on what its member is billed.
+    ctx.request.next_place = s.state.size > 1 and not s.t.extra.has_team and needs.new_place(ctx, s) or nil
   end
   return not copies[1]
 end

@@ -69,9 +69,13 @@ end
 
 needs.place_as_ready = place_as_ready
 
-function needs.place_of(ctx, s)
+function needs.new_place(ctx, s)
   local priority = tonumber(string.sub(s.name, 1, 1)) or -1 -- It has been bumped.
-  return s.state.place or priority * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
+  return priority * 1e13 + (member_choice.turn_of(ctx, s.t, s.member) or ctx.now)
+end
+
+function needs.place_of(ctx, s)
+  return s.state.place or needs.new_place(ctx, s)
 end
 
 local function offer_ms(s)

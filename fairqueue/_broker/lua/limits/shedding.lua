@@ -12,6 +12,8 @@ local floor, min, max = math.floor, math.min, math.max
 -- A shed class is refused while the wait is above this many targets, so classes return in steps.
 local TOLERANCE = { [0] = 0.5, 1, 2 }
 
+local NO_OTHERS = { 0, 0 }
+
 local shedding = {}
 
 -- Each stretch this long with no wait above the target lets one class back.
@@ -76,7 +78,9 @@ function shedding.wait(ctx, t, importance)
   local target = q.rules.target_wait
   shedding.observe_wait(ctx, t, head_wait(ctx, t))
   -- A tenant with little waiting is a victim of the wait, not its cause.
-  local is_cause = t.queued > 1 and t.queued >= min(32, q.queued / max(1, q.waiting_tenants))
+  local others = q.extra.others or NO_OTHERS -- On a Cluster: see `fairness/following.lua`.
+  local average = (q.queued + others[1]) / max(1, q.waiting_tenants + others[2])
+  local is_cause = t.queued > 1 and t.queued >= min(32, average)
   if importance >= (state.shed or 0) or not is_cause or t.listed_held >= t.queued or q.is_paused then
     return nil
   end

@@ -8,9 +8,9 @@ local clock = require('fairness.clock')
 
 -- is_told, is_ready; its clock and its highest `used`; of its next tenant, rank and used; the fewest slots
 -- for its weight that a runnable tenant may have; weight and running of the runnable tenants; the
--- bystanders and their weight; milliseconds to its next timer, or -1; its name; and '' or JSON of its claims.
--- Virtual times are the common ones (`fairness/following.lua`).
-local FORMAT = '<BBddddddddddss'
+-- bystanders and their weight; its queued tasks and waiting tenants; milliseconds to its next timer, or -1;
+-- its name; and '' or JSON of its claims. Virtual times are the common ones (`fairness/following.lua`).
+local FORMAT = '<BBddddddddddddss'
 
 local standing = {}
 
@@ -37,6 +37,7 @@ function standing.pack(ctx, q, worker, timer)
   return packing.pack(FORMAT, clock.is_told(ctx, q) and 1 or 0, t and is_open and 1 or 0,
     base + q.clock, base + q.most_used, base + (t and clock.rank(t) or 0), base + (t and t.used or 0), level,
     is_open and survey.weight or 0, survey.running, q.bystanders, q.bystander_weight,
+    q.queued, q.waiting_tenants,
     timer > 0 and math.max(0, timer - ctx.now) or -1, q.name,
     q.extra.claims and cjson.encode(q.extra.claims) or '')
 end

@@ -46,7 +46,7 @@ local function blank(name, key)
     --   shift  what the last rebase took off the clock
     --   pass   the cursor of a pass over the tenants; `is_rebasing` if a rebase began it
     --   kept_by, claims   see `fairness/claims.lua`
-    --   base, told_at, shards, has_new_debtors   see `fairness/following.lua`
+    --   base, told_at, shards, others, has_new_debtors   see `fairness/following.lua`
     extra = {},
 
     name = name, key = key, stored = false,

@@ -147,6 +147,14 @@ function visitors.leave(ctx, r, holder, outcome, took_us, detail)
   return use and true
 end
 
+-- Whether the tenant would go before the first that waits, even after one more start.
+local function stays_next(ctx, r, tenant)
+  local first = util.first(keys.resource(ctx, r.name, 'waiters'))
+  local own, other = accounts.open(ctx, r, tenant), first and accounts.open(ctx, r, first)
+  return other and (own.used + (r.state.usual or 0) / own.weight < other.used
+    or r.state.scarce == 'limit' and (own.running + 1) / own.weight < other.running / other.weight)
+end
+
 -- For the strand that is next, at a copy which has room or holds it back. Returns true if it got an offer.
 function visitors.take_turn(ctx, r, tenant, strand_id)
   local request = read(ctx, r, 'requests', strand_id)
@@ -158,9 +166,7 @@ function visitors.take_turn(ctx, r, tenant, strand_id)
   if request then
     call('HDEL', keys.resource(ctx, r.name, 'requests'), strand_id)
     make_offer(ctx, r, request)
-    local account = accounts.open(ctx, r, tenant)
-    local _, next_used = util.first(keys.resource(ctx, r.name, 'waiters'))
-    if next_used and account.used + (r.state.usual or 0) / account.weight < next_used then
+    if stays_next(ctx, r, tenant) then
       r.state.offers[strand_id].leads_until = ctx.now + LEADS_MS
     end
     tell(ctx, r, request, (r.state.weight or r.state.has_callers) and 'first' or 'go')

@@ -4,7 +4,7 @@
 --   queue                  the one to start tasks of, or ''
 --   watched                queues to report on besides those that it touches, joined by spaces
 --   view                   JSON of what the worker knows:
---     queues   for some, on the other shards: clock, weight, running, bystanders, bystander_weight
+--     queues   for some, on the other shards: clock, and the sums of their standings' counts
 --     limit    the least rank there. A tenant that is well past it does not start.
 --     insists  a tenant may pass its share, since no other shard has had a task
 --     has_suspect   it runs one from another shard

@@ -1,7 +1,7 @@
 -- A worker at the home shard of some copies (`resources/visitors.lua`).
 -- Arguments: '1' if it carries letters; then any number of: a step, the copy, JSON.
---   take     a request, `holder` and `has_more`. Gives {how it waits}, or {'in', the longest pushback, how
---            its strand's next task waits or ''}.
+--   take     a request, `holder`, and `next_place` if its strand's next task is to ask too.
+--            Gives {how it waits}, or {'in', the longest pushback, how that next task waits or ''}.
 --   keep     a request. Gives {how it waits}, or {'in'} if room is kept for it.
 --   remind   a request
 --   decline  strand
@@ -18,15 +18,15 @@ local commit = require('life.commit')
 local steps = { remind = visitors.remind }
 
 function steps.take(ctx, r, request)
-  local holder, has_more = request.holder, request.has_more
-  request.holder, request.has_more = nil, nil
+  local holder, next_place = request.holder, request.next_place
+  request.holder, request.next_place = nil, nil
   local waits = visitors.try(ctx, r, request)
   if waits then
     return { waits }
   end
   visitors.enter(ctx, r, request, holder)
-  request.misses = 0
-  return { 'in', pushback.cap_of(r), has_more and visitors.try(ctx, r, request, true) or '' }
+  request.misses, request.place = 0, next_place
+  return { 'in', pushback.cap_of(r), next_place and visitors.try(ctx, r, request, true) or '' }
 end
 
 function steps.keep(ctx, r, request)
