@@ -27,8 +27,9 @@ nav:
       - how-to/llm.md
       - how-to/adopt.md
       - how-to/brokers.md
-      - how-to/upgrade.md
+      - how-to/cluster.md
       - how-to/move.md
+      - how-to/upgrade.md
       - how-to/beside.md
       - how-to/sizing.md
       - how-to/simulate.md

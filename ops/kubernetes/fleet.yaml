@@ -16,7 +16,7 @@ spec:
       terminationGracePeriodSeconds: 300
       containers:
         - name: urgent
-          image: fairqueue-fleet:0.1.0
+          image: fairqueue-fleet:0.2.0
           args: [worker, --concurrency, "4", --loglevel, INFO]
           env:
             - name: POLICY_FILE
@@ -48,7 +48,7 @@ spec:
       terminationGracePeriodSeconds: 300
       containers:
         - name: patient
-          image: fairqueue-fleet:0.1.0
+          image: fairqueue-fleet:0.2.0
           args: [worker, bulk, --loglevel, INFO]
           env:
             - name: POLICY_FILE
@@ -78,7 +78,7 @@ spec:
     spec:
       containers:
         - name: exporter
-          image: fairqueue-fleet:0.1.0
+          image: fairqueue-fleet:0.2.0
           args: [exporter, --bind, 0.0.0.0, --port, "9818"]
           env:
             - name: POLICY_FILE

@@ -1,4 +1,4 @@
-"""The example that moves a live system, which starts servers and workers of its own."""
+"""The examples that start a Cluster and workers of their own."""
 
 import os
 import re
@@ -9,11 +9,14 @@ import pytest
 
 from tests.support.fleet import ROOT, Process
 
+pytestmark = [
+    pytest.mark.real_redis,
+    pytest.mark.skipif(not shutil.which("redis-cli"), reason="the examples need redis-cli"),
+]
 
-@pytest.mark.real_redis
-@pytest.mark.skipif(not shutil.which("redis-cli"), reason="the example needs redis-cli")
-def test_move(tmp_path):
-    folder = shutil.copytree(ROOT / "examples/move", tmp_path / "move")
+
+def run(name, tmp_path):
+    folder = shutil.copytree(ROOT / "examples" / name, tmp_path / name)
     env = {key: value for key, value in os.environ.items() if not key.startswith("CELERY_")}
     env |= {"PYTHONPATH": str(ROOT), "C_FORCE_ROOT": "1"}
     example = Process([sys.executable, "run.py"], env, folder / "run.log")
@@ -21,6 +24,18 @@ def test_move(tmp_path):
         assert example.popen.wait(100) == 0, example.log
     finally:
         example.kill()
+    return example
+
+
+def test_cluster(tmp_path):
+    log = run("cluster", tmp_path).log
+    shares = list(map(int, re.findall(r"had (\d+)% of the worker time", log)))
+    assert shares == pytest.approx([14, 29, 57], abs=3), log
+    assert "A quiet tenant's task was done" in log and "16 shards" in log
+
+
+def test_move(tmp_path):
+    example = run("move", tmp_path)
     found = re.findall(r"\d+ old, (\d+) new; once and in order: True", example.log)
     assert len(found) == 3, example.log
     assert all(map(int, found))
