@@ -8,6 +8,8 @@ worker of their own, and that worker meets only the faults of Redis and the netw
 
 Tasks have members, retry, settle, fail, are refunded and are refused, while Redis's clock passes a
 month's end and a day's. Each tenant's usage must then match `tally.py`, which lists its margins.
+
+With --cluster, the store is a Cluster that is resharded, failed over and killed (`cluster/run.py`).
 """
 
 import argparse
@@ -30,6 +32,7 @@ from fairqueue._broker import admin
 from fairqueue._broker.local import local_server
 from tests.chaos import tasks
 from tests.chaos.clock import SettableClock
+from tests.chaos.cluster import run as on_cluster
 from tests.chaos.producer import Producer, policy_for
 from tests.chaos.tally import Tally
 from tests.support.fleet import Fleet, assert_balanced
@@ -220,29 +223,45 @@ def is_reachable(fleet):
         return fleet.redis.ping()
 
 
+@contextlib.contextmanager
+def servers(folder):
+    clock = SettableClock(PROGRAM, folder)
+    durable = ["--appendonly", "yes", "--appendfsync", "always"]
+    with (
+        local_server(durable, program=str(clock.program)) as server,
+        Proxy(server.port) as proxy,
+        Fleet(proxy.url, folder) as fleet,
+    ):
+        yield fleet, (server, proxy, clock)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tasks", type=int, default=20_000)
+    parser.add_argument("--cluster", action="store_true")
+    parser.add_argument("--tasks", type=int, help="at least this many")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--keep", metavar="FOLDER", help="where to copy the records and logs")
     options = parser.parse_args()
     if not PROGRAM:
         sys.exit("The chaos run needs redis-server on the PATH")
+    if options.cluster and not shutil.which("redis-cli"):
+        sys.exit("The chaos run on a Cluster needs redis-cli on the PATH")
     # The workers have sessions of their own, and would outlive a run that was simply ended.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit("The chaos run was stopped"))
-    durable, logs = ["--appendonly", "yes", "--appendfsync", "always"], io.StringIO()
-    passed, report = False, []
+    passed, report, logs = False, [], io.StringIO()
     try:
-        with contextlib.redirect_stdout(logs), tempfile.TemporaryDirectory() as folder:
-            clock = SettableClock(PROGRAM, folder)
-            with (
-                local_server(durable, program=str(clock.program)) as server,
-                Proxy(server.port) as proxy,
-                Fleet(proxy.url, folder) as fleet,
-            ):
-                passed, report = run(fleet, (server, proxy, clock), options.tasks, options.seed)
-                if options.keep:
-                    shutil.copytree(folder, options.keep, dirs_exist_ok=True)
+        with (
+            contextlib.redirect_stdout(logs),
+            tempfile.TemporaryDirectory() as folder,
+            (on_cluster.servers if options.cluster else servers)(folder) as (fleet, parts),
+        ):
+            if options.cluster:
+                count = options.tasks or on_cluster.USUAL_TASKS
+                passed = on_cluster.run(fleet, parts, count, options.seed, report)
+            else:
+                passed, report = run(fleet, parts, options.tasks or 20_000, options.seed)
+            if options.keep:
+                shutil.copytree(folder, options.keep, dirs_exist_ok=True)
     finally:
         if not passed:
             print(logs.getvalue())

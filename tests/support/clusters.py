@@ -107,14 +107,45 @@ class LocalCluster:
         port = next(row[2][1] for row in ranges if row[0] <= slot_of(shard) <= row[1])
         return next(node for node in self.nodes if node.port == port)
 
-    def begin_move(self, shard, target):
-        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest."""
+    def shards_by_node(self):
+        shards = {}
+        for shard in range(DEFAULT_SHARDS):
+            shards.setdefault(self.node_of(shard), []).append(shard)
+        return shards
+
+    def replica_of(self, primary):
+        """One that is in step with it, or None."""
+        for node in self.nodes:
+            info = node.redis.info("replication") if node.is_alive else {}
+            if (info.get("master_port"), info.get("master_link_status")) == (primary.port, "up"):
+                return node
+        return None
+
+    def wait_until_agreed(self):
+        """Until all nodes give each slot the same primary and replicas, and suspect no node."""
+
+        def view(node):
+            rows = map(str.split, node.cluster("NODES").decode().splitlines())
+            return str(sorted((row[0], "fail" in row[2], row[3], row[8:]) for row in rows))
+
+        def is_agreed():
+            views = set(map(view, self.nodes))
+            return len(views) == 1 and "True" not in views.pop()
+
+        wait_for(is_agreed, 60)
+
+    def begin_move(self, shard, target, keeping=()):
+        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest.
+
+        Two keys move now, or else all but those that are named in `keeping`.
+        """
         slot, source = slot_of(shard), self.node_of(shard)
         target.cluster("SETSLOT", slot, "IMPORTING", source.id)
         source.cluster("SETSLOT", slot, "MIGRATING", target.id)
 
-        def move_some(count):
-            if keys := source.cluster("GETKEYSINSLOT", slot, count):
+        def move_some(count, staying=()):
+            found = source.cluster("GETKEYSINSLOT", slot, count)
+            if keys := [key for key in found if key.decode().partition("}:")[2] not in staying]:
                 source.redis.migrate("127.0.0.1", target.port, keys, 0, 10_000)
             return keys
 
@@ -127,7 +158,7 @@ class LocalCluster:
                 ):  # With no slot left, it is a replica.
                     node.cluster("SETSLOT", slot, "NODE", target.id)
 
-        move_some(2)
+        move_some(1000 if keeping else 2, keeping)
         return finish
 
     def keys(self):
