@@ -18,6 +18,7 @@ _CARRIERS: dict[str, Callable[..., object]] = {
     "group-ask": spread.carry_question,
     "run-news": spread_runs.carry_news,
     "run-answer": spread_runs.carry_answer,
+    "run-check": spread_runs.carry_check,
 }
 
 

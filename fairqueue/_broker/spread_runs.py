@@ -90,3 +90,22 @@ def carry_news(part: Broker, run_id: str, lead_number: str, *news: str) -> None:
 def carry_answer(lead: Broker, run_id: str, group_id: str, shard: str, *answer: str) -> None:
     """The part's sweeps let in what one call does not."""
     lead.whole.shards[int(shard)].run("hear_answer", run_id, group_id, lead.number, *answer)
+
+
+def carry_check(part: Broker, run_id: str, lead_number: str) -> None:
+    """Repeats the whole's answer, and has the part repeat its news.
+
+    The lead's part has that done for all, since one that is lost or closed asks for nothing. Its
+    own turn is last, which keeps this letter until all have been reached.
+    """
+    lead = part.whole.shards[int(lead_number)]
+    whole = json.loads(lead.client.command("GET", lead.keys.run(run_id, "whole")) or "null")
+    own = str(part.number)
+    if not whole:
+        return carry_answer(lead, run_id, "-", own, "0", "1", "1")
+    flags = [str(int(bool(whole.get(name)))) for name in ("cancelled", "closed")]
+    others = [one for one in whole["parts"] if one != own] if own == lead_number else []
+    for shard in [*others, own]:
+        allowed = str(whole["parts"][shard]["allowed"])
+        carry_answer(lead, run_id, whole["group"], shard, allowed, *flags, "check")
+    return None

@@ -183,6 +183,41 @@ def test_a_part_that_redis_lost_ends_the_rest(world, cluster, lost):
         assert results(world) == ["o0", "n", "n", "n"]
 
 
+def keep_a_replica(cluster, shard):
+    """Returns a call that puts the shard back as it is now, as a failover may."""
+    node, pattern = cluster.node_of(shard.number).redis, f"{shard.keys.shared}*"
+    kept = {key: (max(0, node.pttl(key)), node.dump(key)) for key in node.keys(pattern)}
+
+    def fail_over():
+        node.delete(*node.keys(pattern))
+        for key, stored in kept.items():
+            node.restore(key, *stored)
+
+    return fail_over
+
+
+@pytest.mark.parametrize("shard", [0, 1])
+@pytest.mark.parametrize(("kept", "lost"), [(-1, 0), (-1, 2), (0, 1), (1, 2), (1, 3), (2, 4)])
+def test_it_ends_whatever_a_failover_has_undone(world, cluster, shard, kept, lost):
+    """The shard goes back from step `lost` to step `kept`. At -1 there was no fan-out."""
+    world.settle_down()
+    for step in range(-1, lost):
+        if step == kept:
+            fail_over = keep_a_replica(cluster, world.broker.shards[shard])
+        if step < 0:
+            fan_out(world, [A, B, B, A], width=1)
+        else:
+            succeed(world, *start_all(world))
+            world.carry()
+    fail_over()
+    for _ in range(6):
+        world.settle_down(6)
+        succeed(world, *start_all(world))
+    assert (world.total("queued", "scheduled", "running"), lasting_keys(cluster)) == (0, [])
+    if kept >= 0:
+        assert results(world) == ["o0", "o1", "o2", "o3"]
+
+
 def test_a_very_wide_wave_is_let_in_by_steps(world):
     fan_out(world, [A, B] * 5100, width=5100, barrier=True)
     for shard in world.broker.shards[:2]:

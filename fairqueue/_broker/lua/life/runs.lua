@@ -8,7 +8,8 @@
 --   running, settled, and a count under each status
 --   cancelled, done
 --   part             if it is one shard's part of a run (`life/whole_runs.lua`): the `lead`'s shard, how many
---                    items it is `allowed` and has `let_in`, the `news` that it last sent, and `closed`
+--                    items it is `allowed` and has `let_in`, the `news` that it last sent and when
+--                    (`told_at`), and `closed`
 -- Each item has a status, a letter that is set once and followed by the value:
 --   r running   o ok   f failed   t timed out   n never started
 local keys = require('call.keys')
@@ -20,6 +21,7 @@ local reports = require('life.reports')
 local call = redis.call
 
 local KEPT_MS = 86400000
+local SOONEST_CHECK_MS, LATEST_CHECK_MS = 5000, 60000
 
 local runs = {}
 
@@ -145,13 +147,32 @@ function runs.post_news(ctx, id, lead, news, queue)
   mail.post(ctx, 'run-news ' .. id .. ' ' .. lead .. ' ' .. news, queue)
 end
 
-local function tell_lead(ctx, id, state)
-  local part = state.part
+-- A failover can undo a letter that has arrived. So a part that stays as it is compares itself with the
+-- whole, less and less often.
+local function plan_check(ctx, run)
+  local part = run.state.part
+  local letter = 'run-check ' .. run.id .. ' ' .. part.lead
+  if part.closed then
+    mail.withdraw(ctx, letter)
+  else
+    part.told_at = part.told_at or ctx.now
+    mail.post(ctx, letter, nil, math.min(LATEST_CHECK_MS, math.max(SOONEST_CHECK_MS, ctx.now - part.told_at)))
+  end
+end
+
+local function tell_lead(ctx, run)
+  local state, part = run.state, run.state.part
   local news = string.format('%d %d %d', math.max(0, part.let_in - state.active), state.done and 1 or 0,
     state.cancelled and 1 or 0)
-  if news ~= (part.news or '0 0 0') then
-    part.news = news
-    runs.post_news(ctx, id, part.lead, news, state.queue)
+  local is_new = not part.closed and news ~= (part.news or '0 0 0')
+  if is_new then
+    part.news, part.told_at = news, ctx.now
+  end
+  if is_new or run.repeats_news then
+    runs.post_news(ctx, run.id, part.lead, news, state.queue)
+  end
+  if is_new or run.is_checked or part.closed or not part.told_at then
+    plan_check(ctx, run)
   end
 end
 
@@ -159,8 +180,8 @@ function runs.save(ctx, run)
   runs.finish_if_over(ctx, run)
   local state = run.state
   local is_awaited = state.part and not state.part.closed
-  if is_awaited then
-    tell_lead(ctx, run.id, state)
+  if state.part then
+    tell_lead(ctx, run)
   end
   call('SET', keys.run(ctx, run.id), cjson.encode(state))
   -- A run with a `then` is kept until that has been sent.

@@ -2,7 +2,8 @@
 -- (`life/runs.lua`). The lead's shard also has the whole, which keeps the width.
 --
 -- A part's `news` says how many of its items have ended, and the whole's `answer` how many it may have let
--- in. Both are totals that only grow, so a letter does no harm twice, late or out of order.
+-- in. Both are totals that only grow, so a letter does no harm twice, late or out of order. What a
+-- failover has undone is said again at a part's `check` (`spread_runs.py`).
 --
 -- The whole's state is JSON:
 --   total, width, barrier, queue, group   as in a run

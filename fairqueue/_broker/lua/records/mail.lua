@@ -11,7 +11,7 @@ local LENT_US, MOST_LETTERS, LONGEST_DELAY_US = 2000000, 32, 10000000
 
 local mail = {}
 
--- `queue` is optional: one whose idle workers should come for it at once. `delay` is up to ten seconds.
+-- `queue` is optional: one whose idle workers should come for it at once. `delay` is up to a minute.
 function mail.post(ctx, text, queue, delay)
   call('ZADD', ctx.keys.mail, int(ctx.now_us + (delay or 0) * 1000), text)
   if queue and not ctx.lends_mail then -- Or this call's own worker takes it.

@@ -1,6 +1,6 @@
 -- Tells a part of a fan-out over several shards what the whole allows (`life/whole_runs.lua`).
 -- Arguments: the run's id; its group's; the lead's shard; how many items the part may have let in; '1' if
--- the run is cancelled; '1' if it is closed.
+-- the run is cancelled; '1' if it is closed; and 'check' if a failover may have lost the part's news.
 local commit = require('life.commit')
 local deciding = require('life.deciding')
 local groups = require('life.groups')
@@ -15,6 +15,7 @@ return function(ctx, args)
   if part then
     part.allowed, part.closed = math.max(part.allowed, tonumber(args[4])), part.closed or is_closed
     run.state.cancelled = run.state.cancelled or args[5] == '1' or nil
+    run.is_checked, run.repeats_news = args[7], args[7] and not is_closed
   elseif not is_closed then
     runs.post_news(ctx, id, args[3], '0 1 1') -- Redis has lost the part, so the rest must not wait for it.
   end
