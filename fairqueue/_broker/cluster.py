@@ -1,12 +1,14 @@
-"""A Redis or Valkey Cluster as the store. redis-py's cluster client says which node has a shard.
+"""A Redis or Valkey Cluster as the store. `CLUSTER SLOTS` says which node has a shard.
 
-That client's own way of sending is not used, since it repeats a command whose reply was lost.
+redis-py's cluster client is not used. It repeats a command whose reply was lost, and it cannot
+start while the first of the primaries is frozen.
 """
 
 from __future__ import annotations
 
 import contextlib
 import math
+import random
 import re
 import threading
 import time
@@ -14,10 +16,10 @@ from typing import Any, NoReturn
 
 import redis
 from redis import exceptions
-from redis.cluster import ClusterNode, RedisCluster
+from redis.crc import key_slot
 
 from fairqueue._broker import cluster_url
-from fairqueue._broker.client import UNREACHABLE, Client, exchange, take_connection
+from fairqueue._broker.client import UNREACHABLE, Client, PoolServer, exchange, take_connection
 from fairqueue._broker.cluster_url import Address
 from fairqueue._broker.names import Keys
 from fairqueue._broker.sharding import tag_of
@@ -26,8 +28,8 @@ from fairqueue._process import PerProcess
 
 _UNBOUNDED = 2**31
 _LOOK_UP_TIMEOUT_S, _LOOK_UP_EVERY_S = 1.0, 0.1
-# A node that has let a call time out fails others at once for this long, or its shards would each
-# cost a timeout. A limiter's timeout is too short to say anything of a node.
+# A node that has let a call time out fails others at once for at least this long, or its shards
+# would each cost a timeout. A limiter's timeout is too short to say anything of a node.
 _SILENT_S, _TELLING_TIMEOUT_S = 2.0, 1.0
 # How long a client that is not patient waits for a shard that is on its way to another node.
 _BRIEF_WAIT_S, _PAUSE_S = 0.25, 0.02
@@ -49,9 +51,10 @@ class Cluster:
     def __init__(self, url: str) -> None:
         self.url = cluster_url.parse(url)
         self.shards = [Shard(self, number) for number in range(self.url.shards)]
-        # By node: until when it counts as silent.
-        self.silent: dict[Address, float] = {}
-        self._map: Any = None
+        self._silent_until: dict[Address, float] = {}
+        # Each shard's primary, and all the nodes that have slots or stand by for them.
+        self._map: dict[int, Address] | None = None
+        self._known: set[Address] = set()
         self._pools: dict[tuple[Address, float | None], Any] = {}
         self._looking_up, self._looked_up_at = PerProcess(threading.Lock), -math.inf
         self._checking, self._is_checked = PerProcess(threading.RLock), False
@@ -72,12 +75,32 @@ class Cluster:
     def node_of(self, shard: Shard) -> Address:
         if self._map is None:
             self.look_up()
-        try:
-            node = self._map.get_node_from_key(shard.keys().meta)
-        except exceptions.RedisClusterException:
-            self.look_up_soon()
-            raise exceptions.ConnectionError(f"no node serves shard {shard.number}") from None
-        return node.host, node.port
+        if node := (self._map or {}).get(shard.number):
+            return node
+        self.look_up_soon()
+        raise exceptions.ConnectionError(f"no node serves shard {shard.number}")
+
+    def is_silent(self, node: Address) -> bool:
+        return time.monotonic() < self._silent_until.get(node, 0)
+
+    def note_silence(self, node: Address) -> None:
+        """Calls to it now fail at once. Only a thread of its own waits for it to answer again."""
+        if self.is_silent(node):
+            return
+        at_least_until = time.monotonic() + _SILENT_S
+        longest_s = self.url.options["socket_timeout"] + self.url.options["socket_connect_timeout"]
+
+        def watch() -> None:
+            with contextlib.suppress(redis.RedisError, OSError):
+                while node in (self._map or {}).values():
+                    self._silent_until[node] = time.monotonic() + longest_s + _SILENT_S
+                    with contextlib.suppress(exceptions.TimeoutError):
+                        self._ask(node, ("PING",), None)
+                        break
+            self._silent_until[node] = at_least_until
+
+        self._silent_until[node] = at_least_until
+        threading.Thread(target=watch, name="fairqueue-cluster", daemon=True).start()
 
     def pool_of(self, node: Address, timeout_s: float | None) -> Any:
         if (pool := self._pools.get((node, timeout_s))) is None:
@@ -150,42 +173,46 @@ class Cluster:
         timeouts = {"socket_timeout": timeout_s, "socket_connect_timeout": timeout_s}
         return self.url.options | (timeouts if timeout_s else {})
 
-    def _ask_for_map(self) -> Any:
-        known = [(node.host, node.port) for node in self._map.get_nodes()] if self._map else []
-        nodes = sorted(dict.fromkeys(known + self.url.nodes), key=lambda one: one in self.silent)
-        options = self._options(_LOOK_UP_TIMEOUT_S if self._map else None)
-        try:
-            found = RedisCluster(
-                startup_nodes=[ClusterNode(*node) for node in nodes],  # type: ignore[no-untyped-call]
-                require_full_coverage=False,
-                ssl=self.url.has_tls,
-                **options,
-            )
-        except IndexError:
-            raise exceptions.ConnectionError("the Cluster has assigned no slots yet") from None
-        except (exceptions.RedisClusterException, exceptions.ResponseError) as error:
-            raise self._explained(error, nodes[0]) from None
-        found.disconnect_connection_pools()  # type: ignore[no-untyped-call]
+    def _ask(self, node: Address, words: tuple[str, ...], timeout_s: float | None) -> Any:
+        return Client(PoolServer(self.pool_of(node, timeout_s))).command(*words)
+
+    def _ask_for_map(self) -> dict[int, Address]:
+        """Any node may be the one that is cut off from the rest, so they are asked by chance."""
+        nodes = list({*self._known, *self.url.nodes})
+        random.SystemRandom().shuffle(nodes)
+        failure: Exception = exceptions.ConnectionError("the Cluster has assigned no slots yet")
+        for node in sorted(nodes, key=self.is_silent):
+            try:
+                timeout_s = _LOOK_UP_TIMEOUT_S if self._map else None
+                if ranges := self._ask(node, ("CLUSTER", "SLOTS"), timeout_s):
+                    return self._read_map(ranges, node)
+            except exceptions.ResponseError as error:
+                failure = self._explained(error)
+            except UNREACHABLE as error:
+                if not isinstance(failure, PolicyError | exceptions.AuthenticationError):
+                    failure = error
+        raise failure
+
+    def _read_map(self, ranges: list[Any], asked: Address) -> dict[int, Address]:
+        found, known = dict[int, Address](), set()
+        for first, last, *servers in ranges:
+            # A node that gives no host means the one by which it was reached.
+            nodes = [(host.decode() if host else asked[0], port) for host, port, *_ in servers]
+            known.update(nodes)
+            found |= {one.number: nodes[0] for one in self.shards if first <= one.slot <= last}
+        self._known = known
         return found
 
-    def _explained(self, error: Exception, node: Address) -> Exception:
-        """redis-py gives one kind of error for every cause, so a node is asked for the cause."""
-        cause = error.__cause__ or error
-        if not isinstance(cause, UNREACHABLE):
-            try:
-                pool = self.pool_of(node, _LOOK_UP_TIMEOUT_S)
-                exchange(pool, take_connection(pool), b"CLUSTER SLOTS\r\n")
-            except (redis.RedisError, OSError) as answer:
-                cause = answer
-        if isinstance(cause, exceptions.NoPermissionError):
-            return PolicyError(f"The store's user needs +cluster|slots and +command: {cause}")
-        if isinstance(cause, exceptions.ResponseError) and "cluster" in str(cause).lower():
+    def _explained(self, error: Exception) -> Exception:
+        if isinstance(error, exceptions.NoPermissionError):
+            return PolicyError(f"The store's user needs +cluster|slots: {error}")
+        if "cluster" in str(error).lower() and not _is_down(error):
             single = self.url.scheme.removesuffix("+cluster")
             return PolicyError(
                 f"The store at {self.describe()} is a single Redis, not a Cluster. "
                 f"Name it with {single}://, and no shards"
             )
-        return cause if isinstance(cause, UNREACHABLE) else exceptions.ConnectionError(str(cause))
+        return exceptions.ConnectionError(str(error))
 
 
 class Shard:
@@ -194,6 +221,7 @@ class Shard:
     def __init__(self, cluster: Cluster, number: int) -> None:
         self.cluster, self.number = cluster, number
         self._keys = Keys(cluster.url.global_prefix, tag_of(number))
+        self.slot = key_slot(tag_of(number).encode())
 
     def keys(self) -> Keys:
         return self._keys
@@ -249,8 +277,7 @@ class ShardClient(Client):
 
     def _send_to_node(self, node: Address, packed: bytes, repeatable: bool) -> Any:
         """Tries twice, since a connection may have broken while it was idle."""
-        silent = self._cluster.silent
-        if silent and time.monotonic() < silent.get(node, 0):
+        if self._cluster.is_silent(node):
             self._cluster.look_up_soon()
             raise self._unreachable(f"is on {node[0]}:{node[1]}, which does not answer")
         pool, is_last = self._cluster.pool_of(node, self._timeout_s), False
@@ -258,7 +285,7 @@ class ShardClient(Client):
             connection = None
             try:
                 connection = take_connection(pool)
-                reply = exchange(pool, connection, packed)
+                return exchange(pool, connection, packed)
             except UNREACHABLE as error:
                 pool.disconnect(inuse_connections=False)
                 has_timed_out = isinstance(error, exceptions.TimeoutError)
@@ -268,14 +295,10 @@ class ShardClient(Client):
                     or (connection and not repeatable)
                 ):
                     if has_timed_out and self._waits_s >= _TELLING_TIMEOUT_S:
-                        silent[node] = time.monotonic() + _SILENT_S
+                        self._cluster.note_silence(node)
                     self._cluster.look_up_soon()
                     raise
                 is_last = True
-            else:
-                if silent:
-                    silent.pop(node, None)
-                return reply
 
     def _unreachable(self, why: str) -> exceptions.ConnectionError:
         return exceptions.ConnectionError(f"shard {self._shard.number} {why}")
