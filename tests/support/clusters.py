@@ -39,10 +39,17 @@ def slot_of(shard):
 
 
 class Node(LocalServer):
-    def __init__(self, program, folder, options):
+    def __init__(self, program, folder, options, tls):
         folder.mkdir()
-        super().__init__(program, str(folder), options, port=_free_ports())
-        self.redis = redis.Redis(port=self.port, retry=None, protocol=2)
+        port, secure = _free_ports(), {}
+        if tls:
+            key, certificate = map(str, tls)
+            options = [*options, "--port", "0", "--tls-port", str(port), "--tls-cluster", "yes"]
+            options += ["--tls-key-file", key, "--tls-cert-file", certificate]
+            options += ["--tls-ca-cert-file", certificate, "--tls-auth-clients", "no"]
+            secure = {"ssl": True, "ssl_ca_certs": certificate}
+        super().__init__(program, str(folder), options, port=port)
+        self.redis = redis.Redis("127.0.0.1", port, retry=None, protocol=2, **secure)
         self.id = self.cluster("MYID").decode()
 
     def cluster(self, *words):
@@ -58,11 +65,14 @@ class Node(LocalServer):
 
 
 class LocalCluster:
-    """`primaries` with even ranges of slots, and a replica for each if `replicas`."""
+    """`primaries` with even ranges of slots, and a replica for each if `replicas`.
 
-    def __init__(self, folder, primaries, replicas, options, program):
+    `tls` is the paths of a key and its certificate.
+    """
+
+    def __init__(self, folder, primaries, replicas, options, program, tls=None):
         self.nodes, self._folder, self._program = [], Path(folder), program
-        self._counts = primaries, replicas
+        self._counts, self._tls = (primaries, replicas), tls
         self._options = [
             *("--cluster-enabled", "yes", "--cluster-require-full-coverage", "no"),
             *("--repl-diskless-sync-delay", "0", *options),
@@ -169,7 +179,8 @@ class LocalCluster:
             node.redis.flushall()
 
     def _start_node(self):
-        self.nodes.append(Node(self._program, self._folder / str(len(self.nodes)), self._options))
+        folder = self._folder / str(len(self.nodes))
+        self.nodes.append(Node(self._program, folder, self._options, self._tls))
         return self.nodes[-1]
 
     def _introduce(self, node, others):
@@ -178,9 +189,9 @@ class LocalCluster:
 
 
 @contextlib.contextmanager
-def local_cluster(primaries=3, replicas=0, options=(), program=PROGRAM):
+def local_cluster(primaries=3, replicas=0, options=(), program=PROGRAM, tls=None):
     with tempfile.TemporaryDirectory(prefix="fairqueue-") as folder:
-        cluster = LocalCluster(folder, primaries, replicas, options, program)
+        cluster = LocalCluster(folder, primaries, replicas, options, program, tls)
         try:
             cluster.start()
             yield cluster
