@@ -21,10 +21,14 @@ from fairqueue._transport.inbox import BATCH_BYTES, Inbox, Received, without_bro
 
 # A dead worker's messages return after this long, if the visibility timeout is longer.
 _ABANDONED_S = 60.0
-_TAKE = """
+_TAKE = r"""
 local unacked, index, taken, size = KEYS[1], KEYS[2], {}, 0
 local most, most_bytes = tonumber(ARGV[1]), tonumber(ARGV[2])
 local score, tag, queue = ARGV[3], ARGV[4], ARGV[5]
+-- Python reads half of a surrogate pair, as in a cut emoji, and cjson does not.
+local function is_json(raw)
+  return pcall(cjson.decode, raw) or pcall(cjson.decode, (string.gsub(raw, '\\u[dD]', '\\u0')))
+end
 for at = 3, #KEYS do
   while #taken < most and size <= most_bytes do
     local raw = redis.call('RPOP', KEYS[at])
@@ -32,7 +36,7 @@ for at = 3, #KEYS do
       break
     end
     -- kombu would fail on anything else whenever it puts messages back.
-    if pcall(cjson.decode, raw) then
+    if is_json(raw) then
       redis.call('HSET', unacked, tag .. #taken, '[' .. raw .. ',"",' .. queue .. ']')
       redis.call('ZADD', index, score, tag .. #taken)
     end

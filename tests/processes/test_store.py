@@ -22,10 +22,11 @@ def store():
         yield started
 
 
-def send_as_stock(fleet, count, tenant=lambda number: "flood"):
+def send_as_stock(fleet, count, tenant=lambda number: "flood", headers=None):
     stock = stock_app(fleet)
     for number in range(count):
-        stock.send_task("work", [tenant(number)], task_id=f"t{number}", ignore_result=True)
+        own = {"task_id": f"t{number}", "ignore_result": True, "headers": headers}
+        stock.send_task("work", [tenant(number)], **own)
     return [f"t{number}" for number in range(count)]
 
 
@@ -46,7 +47,7 @@ def test_another_redis_keeps_in_order_what_the_store_has_no_room_for(fleet, stor
     fleet.fq.pause(queue="celery")
     memory = redis.Redis(port=store.port)
     memory.config_set("maxmemory", 1)
-    ids = send_as_stock(fleet, 50)
+    ids = send_as_stock(fleet, 50, headers={"note": "a cut emoji: \ud83d"})
     fleet.redis.lpush("app:celery", b"junk")
     wait_for(lambda: "the store is out of memory" in worker.log)
     wait_for(lambda: waiting_in_broker(fleet) == 51)
