@@ -32,6 +32,8 @@ Message = dict[str, Any]
 # through a broker that is not the store it is a header, which is dropped when the task is stored.
 METADATA = "fairqueue"
 CHORD_UNLOCK = "celery.chord_unlock"
+# The latest time that a task can have.
+LATEST_MS = 10**14 - 1
 
 _JSON = ["application/json", "utf-8"]
 _USUAL_ENDING = b', {"callbacks": null, "errbacks": null, "chain": null, "chord": null}]'
@@ -85,7 +87,7 @@ def _on_clock(moment: str | datetime | None, now_s: float) -> int:
     if not moment:
         return 0
     at_s = maybe_make_aware(maybe_iso8601(moment), timezone.utc).timestamp()
-    return max(1, min(10**14 - 1, round((at_s - time.time() + now_s) * 1000)))
+    return max(1, min(LATEST_MS, round((at_s - time.time() + now_s) * 1000)))
 
 
 def read_times(task: NewTask, fields: Mapping[str, Any], now_s: float) -> None:

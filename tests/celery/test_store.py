@@ -11,7 +11,9 @@ from kombu.common import Broadcast
 from kombu.exceptions import OperationalError
 
 from fairqueue import FairQueue, PolicyError, QueueFull
+from fairqueue._broker import receiving
 from fairqueue._broker.local import free_port, local_server
+from fairqueue._celery.worker.stock_reader import StockReader
 from fairqueue._transport.store import open_store
 from fairqueue.monitoring._watch import Watch
 from fairqueue.testing import FakeBroker
@@ -181,3 +183,14 @@ def test_the_fake_broker_and_eager_mode_reach_neither_store_nor_broker(fleet, si
         assert [run.tenant for run in fake.drain() if run.queue == "plain"] == ["acme"]
         assert (summed.get(), fleet.queue().queued) == (6, 0)
     assert_untouched(silent)
+
+
+def test_a_deadline_that_no_float_holds_does_not_block_the_intake(fleet):
+    fleet.setup(store=fleet.url)
+    headers = {"task": "echo", "id": "odd", "fairqueue": {"tenant": "acme", "deadline": 10**400}}
+    message = {"body": b"[[], {}, {}]", "headers": headers, "properties": {}}
+    message |= {"content-type": "application/json", "content-encoding": "utf-8"}
+    broker = fleet.fq._broker
+    task = StockReader(fleet.app, broker, fleet.fq._catalogue).read("celery", 0, message, b"")
+    assert receiving.store(broker, [receiving.IncomingTask(task, "receipt", False)]) is None
+    assert fleet.fq.find("odd").tenant == "acme"

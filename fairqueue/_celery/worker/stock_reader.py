@@ -82,7 +82,7 @@ class StockReader:
             deadline = given.get("deadline", options.deadline)
             task.deadline_ms = deadline_ms(deadline, self._broker.now())
         else:
-            task.inherited_ms = int(given.get("deadline", 0))
+            task.inherited_ms = max(0, min(envelope.LATEST_MS, int(given.get("deadline", 0))))
             task.is_pinned = bool(given.get("pinned"))
             task.is_member_pinned = bool(given.get("member_pinned"))
         args, kwargs = arguments
