@@ -44,6 +44,7 @@ bench: .venv/with-bench
 	$(BIN)/python -m benchmarks.speed
 	$(BIN)/python -m benchmarks.cost
 	$(BIN)/python -m benchmarks.floor
+	$(BIN)/python -m benchmarks.cluster
 	$(BIN)/python -m benchmarks.scale
 	$(BIN)/python -m benchmarks.flow
 	$(BIN)/python -m benchmarks.plans
