@@ -9,6 +9,7 @@ from redis import exceptions
 from fairqueue._broker import admin, records
 from fairqueue._broker.across import calls
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.leasing import Keeping
 from fairqueue._broker.names import Copy
 from fairqueue._broker.resource_figures import of_copies
 from tests.broker import test_fairness as fairness
@@ -234,3 +235,14 @@ def test_a_purged_tenants_place_at_a_resource_goes_to_the_next(world):
     world.finish(holder)
     assert [task.tenant for task in world.drain()] == [C]
     world.assert_clean()
+
+
+def test_many_queues_that_are_kept_back_neither_spin_nor_hide_a_reservation(world):
+    names = [f"q{number}" for number in range(50)]
+    world.configure(queues={"z": {"reserved_for_tenants": {B: 1}}})
+    world.publish([world.new_task(A, queue=name) for name in names * 2])
+    options = {"queues": " ".join([*names, "z"]), "keeping": Keeping(2, ["z"])}
+    assert len(world.fetch(2, **options)) == 1
+    assert (world.fetch(1, **options), world.fetched.again_in_s) == ([], None)
+    world.send(B, queue="z")
+    assert [task.tenant for task in world.fetch(1, **options)] == [B]

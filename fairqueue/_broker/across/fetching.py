@@ -18,7 +18,8 @@ from fairqueue._broker.leasing import CALL_LEASES, MOST_NAMED_QUEUES, Ending, Fe
 from fairqueue._broker.names import escape
 from fairqueue._broker.tasks import StoredTask
 
-# After this many calls a round ends, so that the worker's loop can start what it has.
+# After this many calls a round ends, so that the worker's loop can start what it has. One that has
+# achieved nothing goes on, since the next would only repeat it. `Tries` limits its calls.
 _MOST_CALLS = 48
 _QUEUES_A_CALL = 100
 
@@ -41,11 +42,13 @@ class _Round:
     # By queue, the shards that have endings of its tasks to hear.
     ended: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
     calls: int = 0
+    has_had_request: bool = False
     now_ms: int = 0
 
     @property
     def left(self) -> int:
-        return self.free - len(self.tasks) if self.calls < _MOST_CALLS else 0
+        is_long = self.calls >= _MOST_CALLS and (self.tasks or self.has_had_request)
+        return 0 if is_long else self.free - len(self.tasks)
 
 
 class Fetcher:
@@ -169,6 +172,7 @@ class Fetcher:
         tries.asked.add(turn.shard)
         reply = first = self._call(round_, turn, queue=queue, free=wanted)
         while reply and reply.request:
+            round_.has_had_request = True
             # The call that brings the answer starts no other task once the round is long.
             answer, free = self.holds.take(reply.request), before + wanted - len(round_.tasks)
             source = queue if round_.left else ""
