@@ -71,6 +71,16 @@ def down(monkeypatch):
     return numbers
 
 
+@pytest.fixture
+def made(monkeypatch):
+    """The shard of each call of `fetch_shard`."""
+    shards, fetch = [], calls.fetch
+    monkeypatch.setattr(
+        calls, "fetch", lambda at, *a, **k: shards.append(at.number) or fetch(at, *a, **k)
+    )
+    return shards
+
+
 def shares(pools, start, end):
     used = sum((pool.seconds_by_tenant(start, end) for pool in pools), Counter())
     return {tenant: seconds / used.total() for tenant, seconds in used.items()}
@@ -129,10 +139,8 @@ def test_shares_hold_across_rebases(world):
     assert served[A] == pytest.approx(30, abs=2)
 
 
-def test_brief_tasks_are_fetched_several_to_a_call(world, monkeypatch):
+def test_brief_tasks_are_fetched_several_to_a_call(world, made):
     world.publish([world.new_task(f"t{n % 100}", 0.001) for n in range(1000)], whole=True)
-    made, fetch = [], calls.fetch
-    monkeypatch.setattr(calls, "fetch", lambda *a, **k: made.append(1) or fetch(*a, **k))
     play(world, pool := Pool(world, 4), 0.2)
     assert len(made) < 0.5 * len(pool.starts)
 
@@ -246,3 +254,11 @@ def test_many_queues_that_are_kept_back_neither_spin_nor_hide_a_reservation(worl
     assert (world.fetch(1, **options), world.fetched.again_in_s) == ([], None)
     world.send(B, queue="z")
     assert [task.tenant for task in world.fetch(1, **options)] == [B]
+
+
+def test_a_new_order_of_the_same_queues_costs_no_survey(world, made):
+    world.fill(2, A)
+    world.fetch(1, "q r", strict=True)
+    made.clear()
+    assert len(world.fetch(1, "r q", strict=True)) == 1
+    assert made == [0]

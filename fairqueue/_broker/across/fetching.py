@@ -72,7 +72,8 @@ class Fetcher:
         self._due_at: dict[int, float] = {}
         self._with_suspects: set[int] = set()
         self._served: dict[str, int] = {}
-        self._surveyed: Sequence[str] = ()
+        # The queues that it has looked for on every shard. None if it must look again.
+        self._surveyed: set[str] | None = None
 
     def turns(self, queue: str) -> Turns:
         return self._turns.get(queue) or self._turns.setdefault(queue, Turns())
@@ -107,8 +108,8 @@ class Fetcher:
         for task in filter(None, map(self.end, endings)):
             round_.ended[task.queue].append(task.shard)
         self.holds.send_releases()  # A pushback must be known before its copy is asked for again.
-        if free and queues != self._surveyed:
-            self._surveyed = queues
+        if free and set(queues) != self._surveyed:
+            self._surveyed = set(queues)
             for shard in self._shards.numbers_up():
                 self.survey(shard, queues, keeping)
         if keeping:
