@@ -262,3 +262,16 @@ def test_a_new_order_of_the_same_queues_costs_no_survey(world, made):
     made.clear()
     assert len(world.fetch(1, "r q", strict=True)) == 1
     assert made == [0]
+
+
+def test_the_end_of_a_suspect_lets_another_shards_start(world):
+    world.configure(acks_late=True, lease=2)
+    for tenant in (A, B):
+        world.send(tenant)
+    for worker in "xy":
+        assert len(world.start(2, worker=worker)) == 2
+        world.pass_time(4)
+    (first,) = world.start(2)
+    assert world.start(1) == []
+    (second,) = world.start(2, endings=[world.ending(first)])
+    assert {first.tenant, second.tenant} == {A, B}

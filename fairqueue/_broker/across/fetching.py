@@ -269,7 +269,11 @@ class Fetcher:
             self._due_at[shard] = now_s + reply.again_ms / 1000
         else:
             self._due_at.pop(shard, None)
-        (self._with_suspects.add if reply.has_suspect else self._with_suspects.discard)(shard)
+        if reply.has_suspect:
+            self._with_suspects.add(shard)
+        elif shard in self._with_suspects:
+            self._with_suspects.discard(shard)
+            self._surveyed = None  # The other shards have left their suspects out until now.
         if reply.reporting:
             self._on_reports(reply.reporting, shard)
         self._shards.post(shard, reply.letters)
@@ -277,7 +281,7 @@ class Fetcher:
     def _again_in_s(self, round_: _Round) -> float | None:
         if len(round_.tasks) == round_.free:
             return None
-        if not round_.left:
+        if not round_.left or self._surveyed is None:
             return 0
         at_s = self._next_due_s(round_.queues)
         return None if at_s == math.inf else max(0, at_s - self._now_s())
