@@ -275,3 +275,19 @@ def test_the_end_of_a_suspect_lets_another_shards_start(world):
     assert world.start(1) == []
     (second,) = world.start(2, endings=[world.ending(first)])
     assert {first.tenant, second.tenant} == {A, B}
+
+
+@pytest.mark.parametrize("charge", ["time", "cost"])
+def test_a_tenant_with_very_many_blocked_strands_holds_up_no_other(world, made, charge):
+    world.configure(
+        queues={"q": {"charge": charge}}, resources={"llm": {"limit": 1}, "x": {"limit": 1}}
+    )
+    world.send(C, **on(llm=None))
+    world.start()
+    world.publish([world.new_task(A, **on(llm=None, x=f"k{n}")) for n in range(400)], whole=True)
+    world.fill(50, B)
+    for _ in range(10):
+        (task,) = world.start()
+        world.t += 0.01
+        world.finish(task)
+    assert len(made) < 250

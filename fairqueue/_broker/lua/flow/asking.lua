@@ -17,7 +17,8 @@ local needs = require('flow.needs')
 local strands = require('flow.strands')
 
 -- About what a request in vain costs a worker's slot. Unbilled, a tenant with very many would go on asking.
-local ASKING_US = 2000
+-- A queue that charges by cost has no measure of time, so there it is a part of the median task.
+local ASKING_US, ASKINGS_A_TASK, UNIT_COST_US = 2000, 16, 1000000
 
 local asking = {}
 
@@ -65,9 +66,10 @@ end
 
 -- After the task has started, if the answer has a hold.
 function asking.take_answer(ctx, s, answer)
-  local state = s.state
-  if not answer.hold and not s.t.q.rules.by_cost then
-    clock.bill(s.t, ASKING_US)
+  local state, q = s.state, s.t.q
+  if not answer.hold then
+    clock.bill(s.t, q.rules.by_cost and (q.median_us > 0 and q.median_us or UNIT_COST_US) / ASKINGS_A_TASK
+      or ASKING_US)
   end
   if answer.at and state.size > 0 and (state.turn or 0) == answer.turn then
     state.at, state.place, state.is_offered = answer.at, answer.place, nil
