@@ -291,3 +291,15 @@ def test_a_tenant_with_very_many_blocked_strands_holds_up_no_other(world, made, 
         world.t += 0.01
         world.finish(task)
     assert len(made) < 250
+
+
+def test_a_worker_that_has_filled_up_hands_a_timer_to_an_idle_one(world):
+    assert world.start(worker="idle") == []
+    world.send(A, eta=5)
+    assert world.start(worker="full") == []
+    world.send(B)
+    assert len(world.start(worker="full")) == 1
+    world.t = 5.1
+    assert world.start(worker="idle") == []
+    world.worker("full").hand_over_timers(["q"])
+    assert [task.tenant for task in world.start(worker="idle")] == [A]

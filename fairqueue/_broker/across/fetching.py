@@ -13,7 +13,7 @@ from fairqueue._broker import leasing
 from fairqueue._broker.across import calls
 from fairqueue._broker.across.holds import Hold, Holds
 from fairqueue._broker.across.shards import Backlog, Shards
-from fairqueue._broker.across.turns import Tries, Turn, Turns
+from fairqueue._broker.across.turns import Tries, Turn, Turns, take_due
 from fairqueue._broker.leasing import CALL_LEASES, MOST_NAMED_QUEUES, Ending, Fetched, Keeping
 from fairqueue._broker.names import escape
 from fairqueue._broker.tasks import StoredTask
@@ -22,6 +22,8 @@ from fairqueue._broker.tasks import StoredTask
 # achieved nothing goes on, since the next would only repeat it. `Tries` limits its calls.
 _MOST_CALLS = 48
 _QUEUES_A_CALL = 100
+# A worker with a free slot has fetched by this long after a timer.
+_MISSED_AFTER_S = 0.01
 
 
 class Running(NamedTuple):
@@ -132,15 +134,24 @@ class Fetcher:
                 if self._turns[queue].clock is not None:  # A fetch sets it, from all the shards.
                     self._turns[queue].advance_clock()
 
+    def take_missed_timers(self, queues: Sequence[str]) -> list[tuple[int, str]]:
+        """The shards and queues whose time has passed with no fetch. A backlog needs no timer."""
+        by_s = self._now_s() - _MISSED_AFTER_S
+        missed = [(shard, queues[0]) for shard in take_due(self._due_at, by_s)]
+        for shard, queue in missed:
+            self.turns(queue).wake(shard)
+        for queue in queues:
+            if (turns := self._turns.get(queue)) and not turns.has_backlog:
+                missed += [(shard, queue) for shard in turns.wake_those_due(by_s)]
+        return missed
+
     def _now_s(self) -> float:
         return (self._shards.broker.clock or time.monotonic)()
 
     def _fill(self, round_: _Round, strict: bool) -> None:
         now_s = self._now_s()
-        for shard, at_s in list(self._due_at.items()):
-            if at_s <= now_s:
-                self._due_at.pop(shard, None)
-                self.turns(round_.queues[0]).wake(shard)
+        for shard in take_due(self._due_at, now_s):
+            self.turns(round_.queues[0]).wake(shard)
         tries = {}
         for queue in round_.queues:
             if turns := self._turns.get(queue):

@@ -20,6 +20,14 @@ _SUMMED_AT = slice(Standing._fields.index("weight"), Standing._fields.index("tim
 _SUMMED = Standing._fields[_SUMMED_AT]
 
 
+def take_due(due_at: dict[int, float], now_s: float) -> list[int]:
+    """Removes the shards whose time has come, and returns them."""
+    due = [shard for shard, at_s in list(due_at.items()) if at_s <= now_s]
+    for shard in due:
+        due_at.pop(shard, None)
+    return due
+
+
 class Turn(NamedTuple):
     shard: int
     # As `scripts/fetch_shard.lua` takes them.
@@ -63,19 +71,23 @@ class Turns:
         self._standings.pop(shard, None)
         self._due_at.pop(shard, None)
 
-    def wake_those_due(self, now_s: float) -> None:
-        for shard, at_s in list(self._due_at.items()):
-            if at_s <= now_s:
-                self._due_at.pop(shard, None)
-                self.wake(shard)
+    def wake_those_due(self, now_s: float) -> list[int]:
+        due = take_due(self._due_at, now_s)
+        for shard in due:
+            self.wake(shard)
+        return due
 
     @property
     def next_due_s(self) -> float:
         return min(list(self._due_at.values()), default=math.inf)
 
     @property
+    def has_backlog(self) -> bool:
+        return any(it.is_ready for it in list(self._standings.values()))
+
+    @property
     def has_work(self) -> bool:
-        return bool(self.woken) or any(it.is_ready for it in list(self._standings.values()))
+        return bool(self.woken) or self.has_backlog
 
     def is_next(self, shard: int) -> bool:
         ranks = self._open_ranks()

@@ -142,6 +142,13 @@ class ShardedCalls(WorkerCalls):
             with self.shards.trying(number) as shard:
                 leasing.sign_off(shard, self._told[number])
 
+    def hand_over_timers(self, queues: Sequence[str]) -> None:
+        """Wakes an idle worker for each timer that this one has had no slot for."""
+        for number, queue in self.fetcher.take_missed_timers(queues):
+            if self.shards.is_up(number):
+                with self.shards.trying(number) as shard:
+                    leasing.pass_on(shard, shard.keys.queue(queue, "wake").encode())
+
     def probe(self) -> None:
         """Looks for the shards that are down."""
         back = self.shards.probe()

@@ -50,7 +50,7 @@ class WorkerParts:
     - "intake" takes tasks in from producers without fairqueue, and from layout 1.
     - "oversight" adjusts adaptive limits, and times a fan-out's items.
     - On a Cluster, "mail" carries letters between shards, "shards" looks for those that are down,
-      and each shard has a "wait".
+      each shard has a "wait", and "tend" sees to the wake-ups that those would miss.
     """
 
     def __init__(self, consumer: Any, broker: Broker, catalogue: TaskCatalogue, intake: Intake):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import functools
+from functools import partial
 
 from fairqueue._broker import leasing
 from fairqueue._broker.across.worker import ShardedCalls
@@ -16,6 +16,7 @@ from fairqueue._celery.worker.loops import Loop
 # How long a token waits for one of this worker's slots, before it goes on to another worker.
 _KEPT_S = 0.01
 _BLOCK_S = {"wake": 5, "news": 1}
+_TEND_EVERY_S = 0.1
 
 
 class ShardWaiter:
@@ -37,14 +38,20 @@ class ShardWaiter:
         if names != self._queues:
             self.stop()
             self._queues = names
-            for shard in self._shards if names else ():
-                self._loops.append(Loop("wait", functools.partial(self._wait, shard, names)))
-                self._loops[-1].start()
+            if names:
+                self._loops = [Loop("wait", partial(self._wait, it, names)) for it in self._shards]
+                self._loops.append(Loop("tend", partial(self._tend, names)))
+            for loop in self._loops:
+                loop.start()
 
     def stop(self) -> None:
         loops, self._loops, self._queues = self._loops, [], []
         for loop in loops:
             loop.stop()
+
+    def _tend(self, queues: list[str]) -> float:
+        self._calls.hand_over_timers(queues)
+        return _TEND_EVERY_S
 
     def _wait(self, shard: Broker, queues: list[str]) -> float:
         calls, rounds = self._calls, self._calls.rounds
