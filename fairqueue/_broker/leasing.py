@@ -257,6 +257,10 @@ def pass_on(broker: Broker, token: bytes) -> None:
     broker.run("command", "ZADD", token, 0, "work")
 
 
+def interrupt(broker: Broker, worker_id: str) -> None:
+    broker.run("interrupt", broker.keys.interrupt(worker_id))
+
+
 def recheck(broker: Broker, queues: Sequence[str], reason: str = "") -> None:
     """Has the next sweeps judge the queues' tenants again, since the policy may be new."""
     for shard, start in itertools.product(broker.shards, range(0, len(queues), _QUEUES_A_CALL)):

@@ -103,6 +103,9 @@ class Keys:
         self.resource_overrides = f"{own}resource-overrides"
         self.rules_by_policy = f"{own}rules-by-policy"
 
+    def interrupt(self, worker_id: str) -> str:
+        return f"{self._own}interrupt:{worker_id}"
+
     def rules(self, digest: str) -> str:
         return f"{self._own}rules:{digest}"
 

@@ -1,7 +1,9 @@
 """The scheduler's promises across shards, on a virtual clock."""
 
 import random
+import threading
 from collections import Counter
+from types import SimpleNamespace
 
 import pytest
 from redis import exceptions
@@ -12,6 +14,7 @@ from fairqueue._broker.broker import Broker
 from fairqueue._broker.leasing import Keeping
 from fairqueue._broker.names import Copy
 from fairqueue._broker.resource_figures import of_copies
+from fairqueue._celery.worker import shard_waiter
 from tests.broker import test_fairness as fairness
 from tests.broker import test_isolation as isolation
 from tests.broker import test_kept_slots as kept_slots
@@ -22,6 +25,7 @@ from tests.broker import test_tokens as tokens
 from tests.support.cluster_world import ClusterWorld
 from tests.support.clusters import tenant_on
 from tests.support.virtual import Pool, on, play
+from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.real_redis
 SHARDS = 8
@@ -303,3 +307,24 @@ def test_a_worker_that_has_filled_up_hands_a_timer_to_an_idle_one(world):
     assert world.start(worker="idle") == []
     world.worker("full").hand_over_timers(["q"])
     assert [task.tenant for task in world.start(worker="idle")] == [A]
+
+
+def test_a_worker_whose_backlog_has_run_out_stops_waiting_for_news(world, cluster, monkeypatch):
+    monkeypatch.setattr(shard_waiter, "_BLOCK_S", {"wake": 1, "news": 9})
+    world.fill(2, A)
+    world.start()
+    rung = threading.Event()
+    waiter = shard_waiter.ShardWaiter(world.worker("w"), SimpleNamespace(ring=rung.set))
+
+    def count_blocked():
+        return sum(node.redis.info()["blocked_clients"] for node in cluster.nodes)
+
+    try:
+        waiter.follow(["q"])
+        wait_for(lambda: count_blocked() >= SHARDS)
+        assert len(world.start(2)) == 1
+        world.send(B, eta=5)
+        assert rung.wait(5)
+    finally:
+        waiter.stop()
+        wait_for(lambda: count_blocked() == 0)

@@ -32,6 +32,8 @@ class ShardWaiter:
         self._shards = calls.broker.with_timeout(10).shards
         self._queues: list[str] = []
         self._loops: list[Loop] = []
+        # The shards whose threads are blocked for news. Any thread may change it.
+        self._on_news: set[int] = set()
 
     def follow(self, queues: QueueList | list[str]) -> None:
         names = list(queues.names if isinstance(queues, QueueList) else queues)
@@ -50,7 +52,14 @@ class ShardWaiter:
             loop.stop()
 
     def _tend(self, queues: list[str]) -> float:
-        self._calls.hand_over_timers(queues)
+        calls = self._calls
+        calls.hand_over_timers(queues)
+        # Once the backlog is gone, a thread that waits for news would miss a "wake" token.
+        for number in list(self._on_news):
+            if calls.is_starved and calls.shards.is_up(number):
+                self._on_news.discard(number)
+                with calls.shards.trying(number) as shard:
+                    leasing.interrupt(shard, calls.worker_id)
         return _TEND_EVERY_S
 
     def _wait(self, shard: Broker, queues: list[str]) -> float:
@@ -63,9 +72,20 @@ class ShardWaiter:
         kind = "wake" if calls.is_starved else "news"
         with calls.shards.trying(shard.number):
             keys = {shard.keys.queue(queue, kind).encode(): queue for queue in queues}
-            if reply := shard.client.wait("BZPOPMIN", *keys, _BLOCK_S[kind]):
-                self._use(shard, keys[reply[0]], reply[0], is_news=kind == "news")
+            if (token := self._block(shard, list(keys), kind)) in keys:
+                self._use(shard, keys[token], token, is_news=kind == "news")
         return 0
+
+    def _block(self, shard: Broker, keys: list[bytes], kind: str) -> bytes:
+        """The key whose token it has taken. Empty if the time ran out."""
+        if kind == "news":
+            keys = [*keys, shard.keys.interrupt(self._calls.worker_id).encode()]
+            self._on_news.add(shard.number)
+        try:
+            reply = shard.client.wait("BZPOPMIN", *keys, _BLOCK_S[kind])
+        finally:
+            self._on_news.discard(shard.number)
+        return reply[0] if reply else b""
 
     def _use(self, shard: Broker, queue: str, token: bytes, *, is_news: bool) -> None:
         """Has the shard asked for the next free slot, or else passes the token on."""
