@@ -258,3 +258,15 @@ def test_a_cluster_starts_nothing_until_the_mark_lapses(world, cluster):
     wait_for_mark(source)
     source.sweep()
     assert ids(source.start()) == ["late"]
+
+
+def test_a_clusters_revoke_is_copied_once_and_not_from_each_shard(world, sharded, monkeypatch):
+    sharded.send(id="moved")
+    move = begun(sharded, world)
+    admin.revoke(sharded.broker, ["moved"])
+    copied, revoke = [], admin.revoke
+    monkeypatch.setattr(admin, "revoke", lambda to, ids: (copied.extend(ids), revoke(to, ids)))
+    finish(move)
+    assert (copied, world.drain(), len(world.reports())) == (["moved"], [], 1)
+    world.send(id="moved")
+    assert ids(world.drain()) == ["moved"]

@@ -140,9 +140,10 @@ class Move:
             "queues": settings.queues,
             "resources": settings.resources,
             "layout 1": partial(jobs.layout_1, source),
+            # Every shard is told of each revoke.
+            "revokes": jobs.Revokes(source.shards[0], self.target.broker).copy,
         }
         of_shard: dict[str, Callable[[Broker], Callable[[], Job]]] = {
-            "revokes": lambda shard: jobs.Revokes(shard, self.target.broker).copy,
             "upkeep": lambda shard: partial(jobs.upkeep, shard),
             "meters": lambda shard: partial(jobs.meters, carrier, shard),
             "usage": lambda shard: partial(jobs.everything, carrier, shard, "usage"),
