@@ -270,3 +270,17 @@ def test_a_clusters_revoke_is_copied_once_and_not_from_each_shard(world, sharded
     assert (copied, world.drain(), len(world.reports())) == (["moved"], [], 1)
     world.send(id="moved")
     assert ids(world.drain()) == ["moved"]
+
+
+def test_dead_tasks_past_the_lists_size_push_out_the_oldest(world, other):
+    def bury(store, *names):
+        for name in names:
+            store.t = world.t = world.t + 1
+            store.send(id=name)
+            store.finish(*store.start(), outcome="undecodable")
+
+    bury(other, "a", "b", "c")
+    bury(world, "d")
+    other.redis.hincrby(other.broker.keys.meta, "dead_bytes", 2**30)
+    move_all(world, other)
+    assert [dead.dead_id for dead in admin.list_dead(other.broker)] == ["d"]

@@ -5,9 +5,6 @@ local journal = require('move.journal')
 
 local call = redis.call
 
--- The list's own bounds, which many shards' lists could pass together.
-local MOST_TASKS, MOST_BYTES = 10000, 256 * 2 ^ 20
-
 local dead = {}
 
 -- The oldest go first. Returns 1 if there may be more.
@@ -29,13 +26,7 @@ function dead.send(ctx)
 end
 
 function dead.add(ctx, head, stored)
-  dead_list.remove(ctx, head.id)
-  call('HSET', ctx.keys.dead, head.id, stored)
-  call('ZADD', ctx.keys.dead_times, string.match(stored, '^%d+'), head.id)
-  local is_too_large = call('HINCRBY', ctx.keys.meta, 'dead_bytes', #stored) > MOST_BYTES
-  if call('ZCARD', ctx.keys.dead_times) > (is_too_large and 1 or MOST_TASKS) then
-    dead_list.remove(ctx, (util.first(ctx.keys.dead_times)))
-  end
+  dead_list.add(ctx, head.id, stored)
 end
 
 return dead

@@ -21,6 +21,18 @@ function dead_list.remove(ctx, id)
   call('ZREM', ctx.keys.dead_times, id)
 end
 
+function dead_list.add(ctx, id, stored)
+  dead_list.remove(ctx, id)
+  call('HSET', ctx.keys.dead, id, stored)
+  call('ZADD', ctx.keys.dead_times, string.match(stored, '^%d+'), id)
+  local is_too_large = call('HINCRBY', ctx.keys.meta, 'dead_bytes', #stored) > MOST_BYTES
+  for _ = 1, is_too_large and 4 or 1 do
+    if call('ZCARD', ctx.keys.dead_times) > (is_too_large and 1 or MOST_TASKS) then
+      dead_list.remove(ctx, (util.first(ctx.keys.dead_times)))
+    end
+  end
+end
+
 -- The task, as one that is not stored yet. Its fan-out has counted it as failed, so it is no item now.
 function dead_list.read(ctx, id)
   local stored = call('HGET', ctx.keys.dead, id)
@@ -31,15 +43,7 @@ end
 function dead_list.bury(ctx, t, task, reason, name)
   local id = tasks.id_of(task) ~= '-' and tasks.id_of(task) or name
   local stored = string.format('%d %s ', ctx.now, reason) .. task_text.write(ctx, task)
-  dead_list.remove(ctx, id)
-  call('HSET', ctx.keys.dead, id, stored)
-  call('ZADD', ctx.keys.dead_times, util.int(ctx.now), id)
-  local is_too_large = call('HINCRBY', ctx.keys.meta, 'dead_bytes', #stored) > MOST_BYTES
-  for _ = 1, is_too_large and 4 or 1 do
-    if call('ZCARD', ctx.keys.dead_times) > (is_too_large and 1 or MOST_TASKS) then
-      dead_list.remove(ctx, (util.first(ctx.keys.dead_times)))
-    end
-  end
+  dead_list.add(ctx, id, stored)
   queues.count(t.q, 'dead')
   reports.add_task(ctx, t, task, reason)
   ctx.budget = ctx.budget - #stored / 4096
