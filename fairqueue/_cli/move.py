@@ -120,6 +120,7 @@ class _Run:
         try:
             yield
         finally:
+            self._warn_of_conflicts()
             self._progress.clear()
             for one, handler in before.items():
                 signal.signal(one, handler)
@@ -191,6 +192,9 @@ class _Run:
 
     def _round(self) -> None:
         self.move.round()
+        self._warn_of_conflicts()
+
+    def _warn_of_conflicts(self) -> None:
         for conflict in self.move.settings.conflicts[self._warned :]:
             self._progress.clear()
             warn(f"Both stores have changed the {conflict}. The new store keeps its own.")

@@ -12,7 +12,9 @@ import pytest
 
 from fairqueue._broker import admin, usage
 from fairqueue._broker.local import free_port, local_server
+from fairqueue._broker.move.rounds import Move
 from fairqueue._celery.fan_out.run import Run
+from fairqueue._policy.model import TenantPolicy
 from tests.cli.desk import desk  # noqa: F401
 from tests.support import flow_tasks
 from tests.support.fleet import APP
@@ -168,3 +170,16 @@ def test_while_the_new_store_is_away_the_old_one_works(fleet):
         counts = old.counts("celery")
         assert World(new.url).queue("celery")["queued"] == counts["ejected"] >= 1
         assert counts["ejected"] + counts["finished:succeeded"] == 3
+
+
+def test_a_conflict_that_the_last_copy_finds_is_warned_of(desk, monkeypatch):  # noqa: F811
+    desk.setup()
+    new, settle = World(desk.fleet.url[:-1] + "1"), Move.settle
+
+    def settle_after_changes(move):
+        admin.set_override(desk.broker, "acme", TenantPolicy(weight=2))
+        admin.set_override(new.broker, "acme", TenantPolicy(weight=3))
+        return settle(move)
+
+    monkeypatch.setattr(Move, "settle", settle_after_changes)
+    assert "changed the weight of tenant 'acme'" in desk.run("move", "--to", new.url)
