@@ -223,6 +223,9 @@ def warnings(stats: Stats, stock: dict[str, int]) -> Iterator[Text]:
         queue = stats.queues[finding.queue]
         if queue.late or lacks_worker(queue) or (stock.get(finding.queue) and not queue.workers):
             yield plain(f"! {finding.message}", _STYLES[finding.severity])
+        if queue.workers and (behind := stock.get(finding.queue)):
+            tasks = counted(behind, "task")
+            yield plain(f"! Queue {finding.queue!r} has {tasks} more on the broker.", "yellow")
     for message in (*_shards.half_pauses(stats), *_kept.misfits(stats)):
         yield plain(f"! {message}", "yellow")
     if stats.dead:

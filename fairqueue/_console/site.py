@@ -84,7 +84,8 @@ class Site:
             view = _problem(status, _TITLES.get(status, error.name), error.description or "")
         except (RedisError, OperationalError, OSError) as error:
             where = f"Redis at {self._store.address()}"
-            view = _problem(503, "Redis is not answering", redis_trouble(where, error))
+            setting = "store" if self._store.fq._has_store else "broker_url"
+            view = _problem(503, "Redis is not answering", redis_trouble(where, error, setting))
         except LayoutError as error:
             view = _problem(503, "This release cannot read the store", str(error))
         except (PolicyError, ValueError) as error:

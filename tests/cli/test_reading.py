@@ -68,6 +68,13 @@ def test_status_tells_of_stock_tasks_that_nobody_takes_in(desk):
     assert "stock Celery list has 2 tasks" in " ".join(desk.run("status").split())
 
 
+def test_status_tells_of_stock_tasks_that_a_worker_has_yet_to_take_in(desk):
+    desk.setup()
+    desk.worker()
+    desk.fleet.redis.lpush("celery", "one", "two")
+    assert "Queue 'celery' has 2 tasks more on the broker." in desk.run("status")
+
+
 def test_status_shows_breakers_shedding_and_disagreement(desk):
     llm = {"limit": 3, "breaker": {"min_calls": 2}}
     desk.setup({"resources": {"llm": llm}, "queues": {"celery": {"target_wait": 1}}})
