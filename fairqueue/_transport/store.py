@@ -156,8 +156,6 @@ def _read_options(query: str, scheme: str) -> dict[str, Any]:
 def _connection_settings(url: str, scheme: str) -> dict[str, Any]:
     """The arguments of a `kombu.Connection`."""
     places, _, queries = zip(*(one.partition("?") for one in url.split(";")), strict=True)
-    if "#" in url or any("@" in query for query in queries):
-        raise PolicyError(_UNREADABLE)
     for place in places:
         _check_place(place, scheme)
     if places[1:] and scheme != "sentinel":
@@ -182,6 +180,9 @@ def _connection_settings(url: str, scheme: str) -> dict[str, Any]:
 def open_store(url: object) -> DescribedServer:
     """Checks the URL, and connects to nothing yet."""
     scheme = _scheme_of(url)
+    # A # or a ? in a password would have its parts read, and quoted, as a host or a key.
+    if re.search(r"#|\?[^;]*@", str(url)):
+        raise PolicyError(_UNREADABLE)
     if scheme in _CLUSTER_SCHEMES:
         return Cluster(str(url))
     settings = _connection_settings(str(url), scheme)

@@ -52,6 +52,7 @@ def assert_untouched(listener):
         ("redis://:secret@127.0.0.1:port", "not a valid URL"),
         ("redis://:secret@127.0.0.1/zero", "not a valid URL"),
         *((f"redis://:12{mark}secret@127.0.0.1", "Percent-encode") for mark in "/?#;"),
+        *((f"redis+cluster://me:12{mark}secret@127.0.0.1", "Percent-encode") for mark in "?#"),
         ("redis://:secret@127.0.0.1?socket_timout=1", "socket_timeout"),
         ("redis://127.0.0.1?socket_timeout=nan", "a number of seconds"),
         ("redis://127.0.0.1?shards=4", "redis+cluster://"),
