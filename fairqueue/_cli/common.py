@@ -126,6 +126,9 @@ def _import_failure(name: str, error: Exception) -> Failure:
         return Failure(f"-A {name} names no Celery app ({error}). Give it as MODULE:ATTRIBUTE.")
     own = [frame for frame in imported if not _INSTALLED.search(frame.filename)]
     where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+    # kombu wraps a ValueError, and so a PolicyError, in one that says the same again.
+    if str(error).startswith("Couldn't import") and isinstance(error.__context__, ValueError):
+        error = error.__context__
     return Failure(f"Importing {module} failed{where}. {type(error).__name__}: {error}")
 
 

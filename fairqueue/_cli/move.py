@@ -72,7 +72,9 @@ def _open(fq: FairQueue, url: str | None, flag: str) -> Store:
         if url is None:
             raise
         where = f"Redis at {address(server.describe())}"
-        raise Failure(f"{_trouble(where, error)} Start it, or correct {flag}.") from None
+        refused = isinstance(error, exceptions.AuthenticationError)
+        advice = "Check the user and password in" if refused else "Start it, or correct"
+        raise Failure(f"{_trouble(where, error)} {advice} {flag}.") from None
 
 
 def _in_words(left: Left) -> str:

@@ -10,6 +10,7 @@ from click.testing import CliRunner
 
 from fairqueue._broker.local import free_port, local_server
 from fairqueue._cli import main
+from tests.support.clusters import local_cluster
 from tests.support.servers import PROGRAM
 
 APP = """from celery import Celery
@@ -60,6 +61,7 @@ def nowhere():
         ("MODULE", "raise ValueError({!r})", "redis://:**@127.0.0.1"),
         ("MODULE", APP, "fq = FairQueue(app)"),
         ("MODULE", APP + "FairQueue(app, dict(leas=1))", "did you mean 'lease'"),
+        ("MODULE", APP + "FairQueue(app, store='x')", ".py:4. PolicyError: store must name"),
         ("MODULE", APP + "FairQueue(app, 'gone.toml')", "gone.toml: cannot read"),
         ("MODULE", FAIR, "Start it, or correct the app's broker_url"),
         ("MODULE:fq", FAIR, "Cannot reach Redis at redis://127.0.0.1"),
@@ -134,3 +136,11 @@ def test_every_command_has_help(run):
     for name in main.list_commands(None):
         assert name in run("--help", code=0) and "Usage:" in run(name, "--help", code=0)
     assert run("--version", code=0).startswith("fairqueue ")
+
+
+@pytest.mark.real_redis
+def test_a_cluster_as_the_broker(run):
+    with local_cluster() as cluster:
+        for node, database in itertools.product(cluster.primaries, (0, 1)):
+            source = FAIR.format(f"redis://127.0.0.1:{node.port}/{database}")
+            assert "cannot be Celery's broker" in run("status", source=source)

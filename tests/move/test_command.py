@@ -61,7 +61,7 @@ def test_wrong_arguments_say_what_to_do(desk, cluster):  # noqa: F811
         (("--to", ""), 1, "--to: "),
         (("--from", "amqp://:secret@127.0.0.1"), 1, "--from: store must name a Redis"),
         (("--to", f"redis://:secret@127.0.0.1:{free_port()}"), 1, "correct --to"),
-        (("--to", url.replace("//", "//nobody:secret@")), 1, "correct --to"),
+        (("--to", url.replace("//", "//nobody:secret@")), 1, "password in --to"),
         (("--to", f"redis://{node}"), 1, "redis+cluster://"),
     ]:
         output = desk.run("move", *words, code=code)
