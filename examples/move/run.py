@@ -43,12 +43,12 @@ with contextlib.ExitStack() as stack:
         send([number])
         time.sleep(0.05)
 
-    # The old producer is done. Stop the old worker, and then the move when nothing is left.
-    old_worker.terminate()
-    old_worker.wait()
+    # The old producer is done. When nothing is left, stop the old worker and the move.
     for line in move.stdout:
         print(line.decode(), end="")
         if line.endswith(b"Nothing is left.\n"):
+            old_worker.terminate()
+            old_worker.wait()
             move.terminate()
 
     wait_for(lambda: len(handled()) >= EVENTS * len(ACCOUNTS))

@@ -254,7 +254,7 @@ def test_a_cluster_starts_nothing_until_the_mark_lapses(world, cluster):
     source = ClusterWorld(cluster, shards=3)
     begun(source, beside(source, world.url))
     source.send(id="late")
-    assert (source.start(), source.fetched.again_in_s) == ([], None)
+    assert (source.start(), source.fetched.again_in_s) == ([], 1)
     wait_for_mark(source)
     source.sweep()
     assert ids(source.start()) == ["late"]

@@ -34,6 +34,9 @@ function standing.pack(ctx, q, worker, timer)
   local survey, base = choosing.survey(ctx, q, worker), q.extra.base or 0
   local t, level = find_next(ctx, q, survey)
   local is_open = not (q.is_paused or ctx.is_moving)
+  if ctx.is_moving and q.queued > 0 then -- Nothing wakes a worker when a move is interrupted.
+    timer = util.earlier(timer, ctx.now + 1000)
+  end
   return packing.pack(FORMAT, clock.is_told(ctx, q) and 1 or 0, t and is_open and 1 or 0,
     base + q.clock, base + q.most_used, base + (t and clock.rank(t) or 0), base + (t and t.used or 0), level,
     is_open and survey.weight or 0, survey.running, q.bystanders, q.bystander_weight,
