@@ -328,3 +328,12 @@ def test_a_worker_whose_backlog_has_run_out_stops_waiting_for_news(world, cluste
     finally:
         waiter.stop()
         wait_for(lambda: count_blocked() == 0)
+
+
+def test_strict_order_holds_for_what_a_tenant_sent_while_the_worker_was_full(world):
+    world.send(A, queue="low")
+    (running,) = world.start(1, "high low", strict=True)
+    for queue in ("low", "high"):
+        world.send(A, queue=queue)
+    got = world.worker("w").fetch(9, 1, ["high", "low"], [world.ending(running)], strict=True)
+    assert [task.queue for task in got.tasks] == ["high"]

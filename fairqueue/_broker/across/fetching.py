@@ -110,10 +110,8 @@ class Fetcher:
         for task in filter(None, map(self.end, endings)):
             round_.ended[task.queue].append(task.shard)
         self.holds.send_releases()  # A pushback must be known before its copy is asked for again.
-        if free and set(queues) != self._surveyed:
-            self._surveyed = set(queues)
-            for shard in self._shards.numbers_up():
-                self.survey(shard, queues, keeping)
+        if free:
+            self._look_around(round_, strict)
         if keeping:
             self._send_endings(round_)  # A reservation's slot is not free for all.
         if free:
@@ -147,6 +145,17 @@ class Fetcher:
 
     def _now_s(self) -> float:
         return (self._shards.broker.clock or time.monotonic)()
+
+    def _look_around(self, round_: _Round, strict: bool) -> None:
+        """Surveys the shards of which it knows too little to choose."""
+        queues, shards = round_.queues, set[int]()
+        if set(queues) != self._surveyed:
+            self._surveyed, shards = set(queues), set(self._shards.numbers_up())
+        elif strict and len(queues) > 1 and not self.has_work(queues):
+            # It has heard no news while it was full, and an earlier queue may have work now.
+            shards = shards.union(*round_.ended.values())
+        for shard in filter(self._shards.is_up, sorted(shards)):
+            self.survey(shard, queues, round_.keeping)
 
     def _fill(self, round_: _Round, strict: bool) -> None:
         now_s = self._now_s()
