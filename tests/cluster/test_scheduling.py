@@ -11,7 +11,7 @@ from redis import exceptions
 from fairqueue._broker import admin, records
 from fairqueue._broker.across import calls
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.leasing import Keeping
+from fairqueue._broker.leasing import Keeping, WorkerInfo
 from fairqueue._broker.names import Copy
 from fairqueue._broker.resource_figures import of_copies
 from fairqueue._celery.worker import shard_waiter
@@ -337,3 +337,17 @@ def test_strict_order_holds_for_what_a_tenant_sent_while_the_worker_was_full(wor
         world.send(A, queue=queue)
     got = world.worker("w").fetch(9, 1, ["high", "low"], [world.ending(running)], strict=True)
     assert [task.queue for task in got.tasks] == ["high"]
+
+
+def test_a_worker_that_stops_tells_a_shard_that_has_just_come_back(world, down):
+    world.configure(resources={"llm": {"limit": 1}})
+    for tenant in (A, B):
+        world.send(tenant, **on(llm=None))
+    (running,) = world.start(2)
+    worker = world.worker("w")
+    down.update(range(SHARDS))
+    worker.fetch(9, 0, [], [world.ending(running)])
+    down.clear()
+    worker.sign_off(WorkerInfo("w", "host", 2, ["q"], ""))
+    assert world.counts()["finished:succeeded"] == 1
+    assert len(world.start(worker="next")) == 1

@@ -57,6 +57,10 @@ class Holds:
         for copy in hold["copies"]:
             self._later(Step("leave", copy, fields | {"detail": str(detail)}))
 
+    @property
+    def has_releases(self) -> bool:
+        return any(self._releases)
+
     def send_releases(self) -> None:
         for number, backlog in enumerate(self._releases):
             while backlog and self._shards.is_up(number):

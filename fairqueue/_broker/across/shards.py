@@ -92,8 +92,10 @@ class Shards:
             self._on_letters()
 
     def carry_letters(self) -> None:
-        """For one thread."""
         while self._bundles:
-            number, letters = self._bundles.popleft()
+            try:
+                number, letters = self._bundles.popleft()
+            except IndexError:
+                return  # Another thread took the last one.
             with contextlib.suppress(*UNREACHABLE):
                 mail.carry(self.all[number], letters)

@@ -19,6 +19,9 @@ from fairqueue._broker.figures import Figures
 from fairqueue._broker.leasing import Ending, Fetched, Keeping, QueueList, Swept, WorkerInfo
 from fairqueue._broker.worker_calls import WorkerCalls
 
+# How long a worker that stops waits for a shard that has yet to hear of a task's end.
+_LAST_TRIES_S, _LAST_TRIES_EVERY_S = 3.0, 0.1
+
 
 class Listeners(NamedTuple):
     # Queues that have reports, and on which shard.
@@ -138,6 +141,7 @@ class ShardedCalls(WorkerCalls):
             figures.send(self.shards.broker, self.shards.down)
 
     def sign_off(self, info: WorkerInfo) -> None:
+        self._send_the_rest()
         for number in filter(self._told.__contains__, self.shards.numbers_up()):
             with self.shards.trying(number) as shard:
                 leasing.sign_off(shard, self._told[number])
@@ -158,6 +162,15 @@ class ShardedCalls(WorkerCalls):
                 self.fetcher.survey(number, told.queues, self._keeping)
         if back:
             self._listeners.on_work()
+
+    def _send_the_rest(self) -> None:
+        """A shard that is moving is soon back, and would take a finished task for a lost one."""
+        fetcher, until = self.fetcher, time.monotonic() + _LAST_TRIES_S
+        while (any(fetcher.endings) or fetcher.holds.has_releases) and time.monotonic() < until:
+            time.sleep(_LAST_TRIES_EVERY_S)
+            self.shards.probe()
+            fetcher.fetch(0, 0, (), (), strict=False, keeping=None)
+        self.shards.carry_letters()
 
     def _count_slots(self, keeping: Keeping, in_use: int) -> bool:
         """Each queue has its workers' slots at its home. Returns whether others' have changed."""
