@@ -1,4 +1,10 @@
-"""Fills a worker's free slots from the shards, and tells each shard of its tasks' ends."""
+"""Fills a worker's free slots from the shards, and tells each shard of its tasks' ends.
+
+One `Fetcher.fetch` is a round of calls. It picks a queue, `turns.py` picks a shard, and the shard
+starts tasks or declines. Or it gives a request for resources: `holds.py` goes to their homes, and
+the next call brings the answer. Every reply says how the shard stands now, which decides the next
+pick. Endings go with whichever call reaches their shard first. A survey is a call with no slot.
+"""
 
 from __future__ import annotations
 

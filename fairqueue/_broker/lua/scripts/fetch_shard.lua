@@ -36,7 +36,7 @@ local starting = require('life.starting')
 local standing = require('reading.standing')
 local timers = require('upkeep.timers')
 
-local NONE, FIRST_ENDING, FEW_QUEUES, FIRST_TASK = {}, 7, 4, 10
+local NONE, FIRST_ENDING, FEW_QUEUES = {}, 7, 4
 
 -- Of many, only those that have tenants here.
 local function load_watched(ctx, text)
@@ -67,54 +67,74 @@ local function keep_time(ctx)
   end
 end
 
-local function count_started(reply)
-  return (#reply - FIRST_TASK + 1) / 3
+-- `slots` is what the call fills: `number` and `free` as given, how many it has `started`, and their `tasks`.
+local function next_lease(slots)
+  return util.int(slots.number + slots.started)
 end
 
-local function add_task(ctx, worker, number, reply, task, record)
-  local last = #reply
-  reply[last + 1], reply[last + 2], reply[last + 3] = task.ref, record, tasks.read_overflow(ctx, task)
-  worker.fence = number + count_started(reply)
-  for _, slots in ipairs(worker.kept or NONE) do
-    capacity.take_slot(slots)
+local function add_task(ctx, worker, slots, task, record)
+  local all, last = slots.tasks, #slots.tasks
+  all[last + 1], all[last + 2], all[last + 3] = task.ref, record, tasks.read_overflow(ctx, task)
+  slots.started = slots.started + 1
+  worker.fence = slots.number + slots.started
+  for _, kept in ipairs(worker.kept or NONE) do
+    capacity.take_slot(kept)
   end
 end
 
-local function take_answer(ctx, worker, number, free, reply)
-  local answer = ctx.view.answer
-  local s = strands.load_by_id(ctx, answer.strand)
-  if free > 0 and asking.fits(ctx, s, answer, worker) then
-    local task, record = starting.start_held(ctx, s, worker, util.int(number), answer)
-    if task then
-      reply[7] = 1
-      add_task(ctx, worker, number, reply, task, record)
-    end
+-- Returns true if a task has started under the answer's hold.
+local function take_answer(ctx, worker, slots, answer)
+  local s, task, record = strands.load_by_id(ctx, answer.strand), nil, nil
+  if slots.free > 0 and asking.fits(ctx, s, answer, worker) then
+    task, record = starting.start_held(ctx, s, worker, next_lease(slots), answer)
+  end
+  if task then
+    add_task(ctx, worker, slots, task, record)
   end
   asking.take_answer(ctx, s, answer)
+  return task ~= nil
 end
 
-local function fill_slots(ctx, q, worker, number, free, reply)
-  while count_started(reply) < free do
-    local task, record = starting.start_next(ctx, q, worker, util.int(number + count_started(reply)))
+local function fill_slots(ctx, q, worker, slots)
+  while slots.started < slots.free do
+    local task, record = starting.start_next(ctx, q, worker, next_lease(slots))
     if not task then
       return
     end
-    add_task(ctx, worker, number, reply, task, record)
+    add_task(ctx, worker, slots, task, record)
   end
 end
 
-local function report_on_queues(ctx, worker, reply)
-  local budget = ctx.budget
+-- A worker that leaves work behind, or that is full and so will miss a timer, hands that to an idle one.
+local function plan_wake_up(ctx, q, worker, slots)
+  local has_timer = timers.next_at(ctx, q) > 0 or ctx.resource_timer > 0
+  -- A worker that keeps slots may end up starting nothing, and would then be woken by its own token.
+  local has_work = q.main_line.count > 0 and not (ctx.request or worker.kept and slots.started == 0)
+    or q.has_work_for_others and slots.started > 0
+  q.wakes = not q.is_paused and (has_work or slots.started == slots.free and has_timer)
+end
+
+-- Returns the queues that have new reports, and every queue's standing.
+local function report_on_queues(ctx, worker)
+  local reporting, standings, budget = '', {}, ctx.budget
   for _, q in pairs(ctx.queues) do
     ctx.budget = 16 -- Each is reported on, however the call has gone.
     index.place_changed(ctx, q)
     index.forget_debtors(ctx, q, 4)
-    table.insert(reply[4], standing.pack(ctx, q, worker, timers.next_at(ctx, q)))
+    standings[#standings + 1] = standing.pack(ctx, q, worker, timers.next_at(ctx, q))
     if q.has_new_reports then
-      reply[3], q.has_new_reports = reply[3] .. q.name .. ' ', false
+      reporting, q.has_new_reports = reporting .. q.name .. ' ', false
     end
   end
   ctx.budget = budget
+  return reporting, standings
+end
+
+local function again_in(ctx, is_behind)
+  if is_behind then
+    return 0
+  end
+  return ctx.resource_timer > 0 and math.max(0, ctx.resource_timer - ctx.now) or -1
 end
 
 return function(ctx, args)
@@ -122,6 +142,7 @@ return function(ctx, args)
   ctx.view, ctx.lends_mail = view, true
   local worker = ending.end_leases(ctx, args[1], args, FIRST_ENDING)
   local free = number >= worker.fence and not ctx.is_moving and tonumber(args[3]) or 0
+  local slots = { number = number, free = free, started = 0, tasks = {} }
   local other_suspects = view.has_suspect and 1 or 0
   worker.suspects = worker.suspects + other_suspects
   local is_behind = ctx.runs and groups.step_all(ctx)
@@ -131,32 +152,24 @@ return function(ctx, args)
   serving.catch_up(ctx)
   keep_time(ctx)
 
-  local reply = { ctx.now, -1, '', {}, {}, '', 0, 0, 0 }
-  if view.answer then
-    take_answer(ctx, worker, number, free, reply)
-  end
+  local has_used_hold = view.answer and take_answer(ctx, worker, slots, view.answer)
   if source then
-    fill_slots(ctx, source, worker, number, free, reply)
+    fill_slots(ctx, source, worker, slots)
   end
   route.save_all(ctx)
   is_behind = ctx.budget <= 0 or is_behind
   is_behind = ctx.runs and groups.step_all(ctx) or is_behind
   if source and free > 0 then
-    -- A worker that leaves work behind, or that is full and so will miss a timer, hands that to an idle one.
-    local started = count_started(reply)
-    local has_timer = timers.next_at(ctx, source) > 0 or ctx.resource_timer > 0
-    -- A worker that keeps slots may end up starting nothing, and would then be woken by its own token.
-    local has_work = source.main_line.count > 0 and not (ctx.request or worker.kept and started == 0)
-      or source.has_work_for_others and started > 0
-    source.wakes = not source.is_paused and (has_work or started == free and has_timer)
-    reply[8] = source.is_kept_back and 1 or 0
+    plan_wake_up(ctx, source, worker, slots)
   end
-  report_on_queues(ctx, worker, reply)
+  local is_kept_back = source and free > 0 and source.is_kept_back
+  local reporting, standings = report_on_queues(ctx, worker)
   worker.suspects = worker.suspects - other_suspects
-  reply[9] = worker.suspects
   workers.save(ctx, worker, true)
   commit.save_all(ctx)
-  reply[2] = is_behind and 0 or ctx.resource_timer > 0 and math.max(0, ctx.resource_timer - ctx.now) or -1
-  reply[5], reply[6] = mail.lend(ctx), ctx.request and cjson.encode(ctx.request) or ''
-  return reply
+  return {
+    ctx.now, again_in(ctx, is_behind), reporting, standings, mail.lend(ctx),
+    ctx.request and cjson.encode(ctx.request) or '', has_used_hold and 1 or 0, is_kept_back and 1 or 0,
+    worker.suspects, unpack(slots.tasks),
+  }
 end
