@@ -19,6 +19,10 @@ from fairqueue._process import PerProcess
 
 Argument = bytes | str | int | float
 # Redis cannot be reached, as against having answered with an error.
+CLUSTER_AS_BROKER = (
+    "is a node of a Cluster, which cannot be Celery's broker. Give it as "
+    'store="redis+cluster://HOST:PORT", and set broker_url to RabbitMQ or a single Redis'
+)
 UNREACHABLE = (exceptions.ConnectionError, exceptions.TimeoutError, OSError)
 # A server is left for the next in a failover list only when it has been silent for this long.
 _SILENCE_S = 5.0
@@ -194,6 +198,13 @@ def exchange(pool: Any, connection: Any, packed: bytes) -> Any:
 def _is_from_a_replica(error: Exception) -> bool:
     text = str(error)
     return "read only replica" in text or "READONLY" in text or "UNBLOCKED" in text
+
+
+def is_from_a_cluster(error: Exception) -> bool:
+    """Whether a node of a Cluster has refused what is meant for a single Redis."""
+    return isinstance(error, exceptions.MovedError) or any(
+        words in str(error) for words in ("hash to the same slot", "in cluster mode", "MOVED ")
+    )
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -116,10 +116,12 @@ def why(name: str, as_json: bool) -> None:
     fq = fair_queue_for_reading()
     try:
         found = fq.why(name)
-    except ShardsDownError:
+    except ShardsDownError as as_tenant:
         # It would be on that shard as a tenant, but may be a task on another.
-        if not fq.find(name):
-            raise
+        try:
+            fq.find(name)
+        except ShardsDownError:
+            raise as_tenant from None
         found = []
     if not found and (task := fq.find(name)):
         if as_json:

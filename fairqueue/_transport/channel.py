@@ -15,8 +15,15 @@ from redis import exceptions
 
 from fairqueue._broker import admin
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import Client, PoolServer, is_out_of_memory
+from fairqueue._broker.client import (
+    CLUSTER_AS_BROKER,
+    Client,
+    PoolServer,
+    is_from_a_cluster,
+    is_out_of_memory,
+)
 from fairqueue._broker.names import Keys
+from fairqueue._errors import PolicyError
 from fairqueue._hooks.channel import ChannelHooks, alias_transports
 from fairqueue._transport import priorities
 from fairqueue._transport.channel_pool import ChannelPool
@@ -102,6 +109,8 @@ class FairChannel(ChannelHooks, stock.Channel):  # type: ignore[misc]
         try:
             return attempt()
         except exceptions.ResponseError as error:
+            if self.broker and is_from_a_cluster(error):
+                raise PolicyError(f"broker_url {CLUSTER_AS_BROKER}") from None
             if not (self.broker and is_out_of_memory(error)):
                 raise
         prefix = self.broker.keys.global_prefix

@@ -7,6 +7,9 @@ from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
+from redis import RedisError
+
+from fairqueue._broker.client import CLUSTER_AS_BROKER, Client, PoolServer, is_from_a_cluster
 from fairqueue._broker.names import Keys
 from fairqueue._errors import PolicyError
 from fairqueue._hooks.channel import stock_list, unopened_channel
@@ -90,3 +93,18 @@ class KombuServer:
     def describe(self) -> str:
         """The broker's URL, with no password."""
         return str(self.connection.as_uri())
+
+
+def refuse_cluster_as_broker(connection: Any) -> None:
+    """It tries keys of several slots, since a server that only imitates a Cluster serves them."""
+    if connection.transport.driver_type != "redis":
+        return
+    server = KombuServer(lambda: connection)
+    pool = server.pool(TIMEOUTS["socket_connect_timeout"])
+    try:
+        Client(PoolServer(pool)).command("EXISTS", *server.stock_lists("celery"), repeatable=False)
+    except (RedisError, OSError) as error:
+        if is_from_a_cluster(error):
+            raise PolicyError(f"broker_url {CLUSTER_AS_BROKER}") from None
+    finally:
+        pool.disconnect()

@@ -97,7 +97,7 @@ class _OneRedis(KombuServer):
         if not self._is_checked:
             if _is_cluster_node(pool):
                 raise PolicyError(
-                    f"The store at {self.describe()} is a node of a Redis Cluster. Name it as "
+                    f"The store at {self.connection.host} is a node of a Redis Cluster. Name it as "
                     "redis+cluster://HOST:PORT, or rediss+cluster:// for TLS, with no database"
                 )
             self._is_checked = True

@@ -48,7 +48,10 @@ _QUEUE_COUNTERS = {
     "revoked_tasks": ("totals.revoked", "Tasks that were revoked or purged."),
     "dead_tasks": ("totals.dead", "Tasks put on the dead list."),
     "redelivered_tasks": ("totals.redelivered", "Tasks put back after their worker was lost."),
-    "ejected_tasks": ("totals.ejected", "Tasks given back to the broker, or moved to another store."),
+    "ejected_tasks": (
+        "totals.ejected",
+        "Tasks given back to the broker, or to another store.",
+    ),
     "evicted_tasks": ("totals.evicted", "Accepted tasks that Redis evicted."),
 }
 _HISTOGRAMS = {

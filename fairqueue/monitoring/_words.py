@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from kombu.exceptions import OperationalError
 from redis import exceptions
 
-from fairqueue._broker.client import UNREACHABLE
+from fairqueue._broker.client import CLUSTER_AS_BROKER, UNREACHABLE, is_from_a_cluster
 
 _PASSWORDS = re.compile(
     r"""
@@ -19,7 +19,6 @@ _PASSWORDS = re.compile(
     """,
     re.IGNORECASE | re.VERBOSE,
 )
-_FROM_A_CLUSTER = re.compile(r"hash to the same slot|in cluster mode")
 _MOST_NAMED = 5
 _STEPS = ((86400, "d", 3600, "h"), (3600, "h", 60, "m"), (60, "m", 1, "s"))
 
@@ -45,12 +44,8 @@ def redis_trouble(where: str, error: Exception, setting: str = "broker_url or st
     said = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError):
         return f"{where} refused the login: {said}. Check the user and password in {setting}."
-    is_from_a_node = isinstance(error, exceptions.MovedError) or _FROM_A_CLUSTER.search(said)
-    if setting == "broker_url" and is_from_a_node:
-        return (
-            f"{where} is a node of a Cluster, which cannot be Celery's broker. Give it as "
-            'store="redis+cluster://HOST:PORT", and set broker_url to RabbitMQ or a single Redis.'
-        )
+    if setting == "broker_url" and is_from_a_cluster(error):
+        return f"{where} {CLUSTER_AS_BROKER}."
     if isinstance(error, (*UNREACHABLE, OperationalError)):
         return f"Cannot reach {where}: {said}. Start it, or correct the app's {setting}."
     return f"{where} answered with an error: {said}."

@@ -92,6 +92,7 @@ def test_a_killed_node(desk):
                 call(f"of-{lost}")
         with pytest.raises(exceptions.ConnectionError, match="shard 0, which has tenant"):
             fq.why(lost)
+        assert "shard 0, which has tenant" in desk.run("why", lost, code=1)
         for command in ("usage --csv", "tasks list", "dead list", "tenant show", "pause -Q celery"):
             output = desk.run(*command.split(), code=1)
             assert name_shards(down) in output and "tenant,since" not in output

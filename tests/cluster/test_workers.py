@@ -5,6 +5,7 @@ from collections import Counter
 import pytest
 from celery import group
 
+from fairqueue import PolicyError
 from tests.support.clusters import tenant_on
 from tests.support.fleet import Fleet, most_at_once
 from tests.support.waiting import wait_for
@@ -85,3 +86,15 @@ def test_an_idle_worker_hears_of_countdowns_and_expiries_on_any_shard(fleet):
     assert late.get(30) == tenant_on(4)
     wait_for(lambda: expired.state == "REVOKED")
     assert fleet.drained().totals.expired == 1
+
+
+def test_a_node_as_celerys_broker_is_refused_with_advice(fleet, cluster):
+    for node in cluster.primaries:
+        url = f"redis://127.0.0.1:{node.port}"
+        fleet.store = None
+        with pytest.raises(PolicyError, match="cannot be Celery's broker"):
+            fleet.setup(broker=url, backend=False).work.delay("acme", 0)
+    for store in (None, cluster.url):
+        worker = fleet.worker(wait=False, store=store)
+        assert worker.popen.wait(60) == 1
+        assert "cannot be Celery's broker" in worker.log and "Traceback" not in worker.log

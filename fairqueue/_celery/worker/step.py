@@ -24,6 +24,7 @@ from fairqueue._errors import LayoutError, PolicyError
 from fairqueue._hooks import check
 from fairqueue._hooks.worker import wrap_revoke_commands
 from fairqueue._transport.connections import Connections
+from fairqueue._transport.server import refuse_cluster_as_broker
 
 logger = logging.getLogger("fairqueue")
 # Celery's control commands are shared by the process, and learn only which consumer they act for.
@@ -88,6 +89,7 @@ def add_to_workers(
             try:
                 check.require(check.WORKER_HOOKS)
                 after_task.prepare()
+                refuse_cluster_as_broker(app.connection_for_read())
                 _check_server(broker)
             except (PolicyError, LayoutError, UnfitServerError) as error:
                 raise SystemExit(f"fairqueue: {error}") from None
