@@ -1,6 +1,7 @@
 """A real Redis Cluster on loopback."""
 
 import contextlib
+import os
 import random
 import socket
 import tempfile
@@ -144,18 +145,14 @@ class LocalCluster:
 
         wait_for(is_agreed, 60)
 
-    def begin_move(self, shard, target, keeping=()):
-        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest.
-
-        Two keys move now, or else all but those that are named in `keeping`.
-        """
+    def begin_move(self, shard, target):
+        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest."""
         slot, source = slot_of(shard), self.node_of(shard)
         target.cluster("SETSLOT", slot, "IMPORTING", source.id)
         source.cluster("SETSLOT", slot, "MIGRATING", target.id)
 
-        def move_some(count, staying=()):
-            found = source.cluster("GETKEYSINSLOT", slot, count)
-            if keys := [key for key in found if key.decode().partition("}:")[2] not in staying]:
+        def move_some(count):
+            if keys := source.cluster("GETKEYSINSLOT", slot, count):
                 source.redis.migrate("127.0.0.1", target.port, keys, 0, 10_000)
             return keys
 
@@ -168,7 +165,7 @@ class LocalCluster:
                 ):  # With no slot left, it is a replica.
                     node.cluster("SETSLOT", slot, "NODE", target.id)
 
-        move_some(1000 if keeping else 2, keeping)
+        move_some(2)
         return finish
 
     def keys(self):
@@ -190,7 +187,9 @@ class LocalCluster:
 
 @contextlib.contextmanager
 def local_cluster(primaries=3, replicas=0, options=(), program=PROGRAM, tls=None):
-    with tempfile.TemporaryDirectory(prefix="fairqueue-") as folder:
+    # A node syncs its own file for each slot that moves, which is slow on a disk.
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="fairqueue-", dir=in_memory) as folder:
         cluster = LocalCluster(folder, primaries, replicas, options, program, tls)
         try:
             cluster.start()

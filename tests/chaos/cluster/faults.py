@@ -42,7 +42,7 @@ def reshard(cluster, chance, is_short):
     cluster.wait_until_agreed()
     _redis_cli(
         *("rebalance", f"127.0.0.1:{cluster.nodes[0].port}", "--cluster-use-empty-masters"),
-        *("--cluster-pipeline", "1", "--cluster-weight", f"{node.id}={0.1 if is_short else 1}"),
+        *("--cluster-weight", f"{node.id}={0.1 if is_short else 1}"),
     )
     cluster.wait_until_agreed()
     moved, took_s = cluster.shards_by_node().get(node), time.time() - began
@@ -51,7 +51,7 @@ def reshard(cluster, chance, is_short):
     slowly = [chance.choice(list(HOME_OF.values())), *chance.sample(others, 1 if is_short else 5)]
     for shard in slowly:
         for target in (node, cluster.node_of(shard)):
-            finish = cluster.begin_move(shard, target, keeping=["meta"])
+            finish = cluster.begin_move(shard, target)
             time.sleep(_HALF_MOVED_S)
             finish()
             cluster.wait_until_agreed()

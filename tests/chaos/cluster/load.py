@@ -17,6 +17,8 @@ SHARDS = range(DEFAULT_SHARDS)
 TENANTS = [[tenant_on(shard, f"{letter}-") for letter in "abcd"] for shard in SHARDS]
 WIDTH = 3
 _SINGLES_A_SECOND, _BATCHES_A_SECOND = 50, 3
+# On a busy machine it sends more slowly, so that the run still ends.
+_MOST_UNFINISHED = 250
 
 
 class Job(NamedTuple):
@@ -51,6 +53,7 @@ class Load:
     def __init__(self, fleet, label, seed):
         self.publishes, self._fleet, self._stop = [], fleet, threading.Event()
         self._names = map(f"{label}-{{}}".format, itertools.count())
+        self._is_behind = False
         rate = _SINGLES_A_SECOND / len(SHARDS)
         plans = [(self._single, [shard], rate) for shard in SHARDS]
         plans.append((self._batch, SHARDS, _BATCHES_A_SECOND))
@@ -62,6 +65,7 @@ class Load:
             )
             for number, plan in enumerate(plans)
         ]
+        self._threads.append(threading.Thread(target=self._watch_backlog, daemon=True))
 
     def __enter__(self):
         for thread in self._threads:
@@ -78,8 +82,19 @@ class Load:
     def sent(self):
         return sum(len(publish.all_jobs) for publish in self.publishes)
 
+    def _watch_backlog(self):
+        with open(self._fleet.folder / "record.jsonl") as record:
+            record.read()
+            ended = 0
+            while not self._stop.wait(0.2):
+                ended += record.read().count('"end"')
+                accepted = sum(len(one.all_jobs) for one in self.publishes if not one.error)
+                self._is_behind = accepted - ended > _MOST_UNFINISHED
+
     def _keep_sending(self, chance, make, shards, rate):
         while not self._stop.wait(chance.expovariate(rate)):
+            if self._is_behind and chance.random() < 0.9:
+                continue
             publish = make(chance, shards)
             try:
                 self._send(publish, chance)

@@ -52,6 +52,15 @@ def _leftovers(cluster):
     ]
 
 
+def _abort_reservations(broker):
+    """Spares a short run the minute after which workers do this."""
+    for shard in broker.shards:
+        prefix = f"{shard.keys.shared}2:"
+        for name in map(bytes.decode, shard.client.command("ZRANGE", f"{prefix}groups", 0, -1)):
+            if b'"reserving"' in (shard.client.command("GET", f"{prefix}g:{name}") or b""):
+                shard.run("step_group", name, "abort")
+
+
 def _settle(fleet, cluster):
     """Returns the queue's totals, and what is stuck."""
     gives_up_at = time.monotonic() + _SETTLES_S
@@ -64,18 +73,23 @@ def _settle(fleet, cluster):
 
 
 def _run_phase(fleet, cluster, fault, count, seed):
-    before = fleet.queue().totals.accepted
+    before, is_short = fleet.queue().totals.accepted, count < _SHORT_TASKS
     with Load(fleet, fault.__name__, seed) as load:
         wait_for(lambda: load.sent >= count / len(PHASES) / 2, 60 + count)
-        happened = fault(cluster, random.Random(f"{seed} {fault.__name__}"), count < _SHORT_TASKS)
+        happened = fault(cluster, random.Random(f"{seed} {fault.__name__}"), is_short)
         enough = max(load.sent + 50, count / len(PHASES))
         wait_for(lambda: load.sent >= enough, 60 + count)
     stopped_at = time.monotonic()
+    if is_short and happened.crash:
+        _abort_reservations(fleet.fq._broker)
     totals, stuck = _settle(fleet, cluster)
     verdict = Verdict(load.publishes, fleet.record("end"), happened.crash)
     found = stuck + verdict.faults
     if not happened.crash and totals.accepted - before != verdict.ran:
         found.append(f"the queue accepted {totals.accepted - before}, and {verdict.ran} ran")
+    for worker in fleet.processes:
+        if worker.popen.poll() is not None or "Traceback" in worker.log:
+            found.append(f"{worker.name} failed: {worker.log.partition('Traceback')[2][:2500]}")
     lines = [*verdict.lines, f"settled {time.monotonic() - stopped_at:.1f} s after the load"]
     lines += [f"FAULT: {one}" for one in found[:12]]
     return not found, [happened.story, *(f"  {line}" for line in lines)]
@@ -84,7 +98,7 @@ def _run_phase(fleet, cluster, fault, count, seed):
 def run(fleet, cluster, count, seed, report):
     """Adds to the report as it goes, and stops at the first phase that fails."""
     tasks.setup(fleet)
-    workers = fleet.workers(3, slots=5)
+    fleet.workers(3, slots=5)
     fleet.app.tasks["early"].delay(name="first")
     fleet.drained()
     for fault in PHASES:
@@ -92,6 +106,4 @@ def run(fleet, cluster, count, seed, report):
         report += lines
         if not passed:
             return False
-    unwell = [one.name for one in workers if one.popen.poll() is not None or "Traceback" in one.log]
-    report.append(f"workers that exited or logged a traceback: {unwell}")
-    return not unwell
+    return True

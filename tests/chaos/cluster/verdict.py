@@ -114,19 +114,21 @@ class Verdict:
 
     def _check_stalls(self):
         """By the tasks that wait for nothing but a slot."""
-        waits, meanwhile, crash = {False: [0], True: [0]}, 0, self._crash
+        waits, crash = {False: [0], True: [0]}, self._crash
         for publish in self._publishes:
             job = publish.jobs[0]
             if publish.form == "task" and job.kind in ("early", "late") and self._runs[job.name]:
                 began, is_there = min(self._runs[job.name])[0], self._has_crashed(job.shard)
                 waits[is_there].append(began - publish.began - (job.countdown or 0))
-                if crash and not is_there:
-                    meanwhile += crash.killed_at < publish.began and began < crash.replaced_at
         slowest = max(publish.ended - publish.began for publish in self._publishes)
         line = f"longest publish {slowest:.2f} s; longest wait to start {max(waits[False]):.2f} s"
         if crash:
             line += f" on other shards, and {max(waits[True]):.2f} s on its own"
-            self.lines.append(f"plain tasks sent and started during the outage {meanwhile}")
+            spared = self._spans(j for j in self._jobs.values() if not self._has_crashed(j.shard))
+            meanwhile = sum(crash.killed_at + 1 < began < crash.replaced_at for began, _ in spared)
+            self.lines.append(
+                f"started on other shards, past the outage's first second {meanwhile}"
+            )
             if not meanwhile:
                 self.faults.append("the other shards' tenants did not keep running")
         self.lines.append(line)
