@@ -18,6 +18,12 @@ from fairqueue._celery.publishing.publisher import HELD_RETRY
 from fairqueue._celery.worker.retry_budget import limit_retries
 from fairqueue._transport.connections import Connections
 
+# An item whose value is not stored counts as failed.
+_OUTLASTS_A_FAILOVER = {
+    "retry": True,
+    "retry_policy": {"max_retries": 60, "interval_step": 0.1, "interval_max": 0.5},
+}
+
 
 def _result_of(app: Any, state: str, value: object) -> bytes:
     """An item's result as a fan-out stores it: "o" and the value, or "f" and the error."""
@@ -64,7 +70,8 @@ class AfterTask:
         ):
             result, tenant = _result_of(connections.app, state, retval), metadata["tenant"]
             connections.with_retries(
-                lambda broker: runs.settle(broker.of_tenant(tenant), item["place"], result)
+                lambda broker: runs.settle(broker.of_tenant(tenant), item["place"], result),
+                options=_OUTLASTS_A_FAILOVER if connections.broker.is_sharded else None,
             )
         if state == states.SUCCESS and task.name in self._budgeted:
             with contextlib.suppress(RedisError, OSError):
