@@ -19,6 +19,7 @@ from redis import exceptions
 from redis.crc import key_slot
 
 from fairqueue._broker import cluster_url
+from fairqueue._broker.broker import Broker
 from fairqueue._broker.client import UNREACHABLE, Client, PoolServer, exchange, take_connection
 from fairqueue._broker.cluster_url import Address
 from fairqueue._broker.names import Keys
@@ -34,6 +35,17 @@ _SILENT_S, _TELLING_TIMEOUT_S = 2.0, 1.0
 # How long a client that is not patient waits for a shard that is on its way to another node.
 _BRIEF_WAIT_S, _PAUSE_S = 0.25, 0.02
 _MOVING = re.compile(r"(MOVED|ASK|TRYAGAIN) ")
+# Its `shard` is the last that this thread could not reach.
+_last_failure = threading.local()
+
+
+def ping_what_failed(broker: Broker) -> None:
+    """Raises while the shard that last failed this thread is still out of reach."""
+    failed = getattr(_last_failure, "shard", None)
+    if failed and failed.cluster is broker.client.server:
+        broker.shards[failed.number].client.command("EXISTS", failed.keys().meta)
+    else:
+        broker.ping()
 
 
 def _is_moving(error: Exception) -> bool:
@@ -255,6 +267,13 @@ class ShardClient(Client):
         self._waits_s = timeout_s or shard.cluster.url.options["socket_timeout"]
 
     def _send(self, packed: bytes, repeatable: bool) -> Any:
+        try:
+            return self._follow(packed, repeatable)
+        except UNREACHABLE:
+            _last_failure.shard = self._shard
+            raise
+
+    def _follow(self, packed: bytes, repeatable: bool) -> Any:
         if self._checks:
             self._cluster.check_shards()
         gives_up_at = None

@@ -10,6 +10,7 @@ from kombu.transport import base
 from kombu.transport import redis as stock
 
 from fairqueue._broker.broker import Broker
+from fairqueue._broker.cluster import ping_what_failed
 from fairqueue._transport.envelope import METADATA, Message
 
 
@@ -51,7 +52,7 @@ class _Transport(base.Transport):  # type: ignore[misc]
     def establish_connection(self) -> _Transport:
         # kombu connects again after a failure, and pauses only for as long as connecting fails.
         if self.client.was_opened:
-            self.client.broker.ping()
+            ping_what_failed(self.client.broker)
         self.client.was_opened = True
         return self
 

@@ -31,7 +31,9 @@ class StoreConnections(Connections):
     def __init__(self, app: Any, broker: Broker) -> None:
         self.app, self.broker, self.priorities = app, broker, BrokerPriorities(app)
         # A publish has retries of its own, so its client does not try again after a timeout.
-        self.publishing_broker = broker.through(Client(broker.client.server))
+        # On a Cluster it is patient all the same, to wait for a shard that is moving.
+        client = Client(broker.client.server, patient=broker.is_sharded)
+        self.publishing_broker = broker.through(client)
         # A list, since `pop` is one step for any thread.
         self.idle_producers: list[Any] = []
 

@@ -3,6 +3,7 @@
 import shutil
 import signal
 import subprocess
+import threading
 
 import pytest
 from celery import group
@@ -54,10 +55,16 @@ def test_a_dead_nodes_work_waits_and_the_rest_goes_on(server, tmp_path):
         assert len(fleet.starts()) == 2
         assert f"Cannot use shard {home} of the store" in worker.log
 
-        node.start()
-        assert [result.get(60) for result in waiting] == [lost, kept]
+        policy = {"max_retries": 30, "interval_start": 0.5, "interval_max": 0.5}
+        restart = threading.Timer(0.5, node.start)
+        restart.start()
+        try:
+            waiting.append(tasks.work.apply_async([lost], retry_policy=policy))
+        finally:
+            restart.join()
+        assert [result.get(60) for result in waiting] == [lost, kept, lost]
         wait_for(lambda: not fleet.fq.stats().shards_down)
-        assert fleet.drained().totals.finished == {"succeeded": 4}
+        assert fleet.drained().totals.finished == {"succeeded": 5}
         assert not [key for key in cluster.keys() if ":g:" in key]  # noqa: SIM118
         assert "Traceback" not in worker.log
 
