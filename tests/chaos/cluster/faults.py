@@ -79,18 +79,19 @@ def fail_over(cluster, chance, is_short):
     return Happened(f"CLUSTER FAILOVER of shards {', then '.join(map(str, shards))}")
 
 
-def _write_the_time(node, key):
+def _write_the_time(node, key, written):
     with contextlib.suppress(redis.ConnectionError), redis.Redis(port=node.port, retry=None) as own:
-        while own.set(key, time.time()):
+        while own.set(key, now := time.time()):
+            written.append(now)
             time.sleep(0.002)
 
 
 def kill_primary(cluster, chance, is_short, cut_off_s=0):
-    """The last time that reached the replica shows how much it missed, to about 2 ms."""
+    """The last time that reached the replica shows how much it missed."""
     primary, replica = _choose_pair(cluster, chance)
     shards = cluster.shards_by_node()[primary]
-    key = f"clock{{{tag_of(shards[0])}}}"
-    threading.Thread(target=_write_the_time, args=(primary, key), daemon=True).start()
+    key, written = f"clock{{{tag_of(shards[0])}}}", []
+    threading.Thread(target=_write_the_time, args=(primary, key, written), daemon=True).start()
     time.sleep(0.5)
     if cut_off_s:
         replica.redis.config_set("masterauth", "wrong")
@@ -107,6 +108,7 @@ def kill_primary(cluster, chance, is_short, cut_off_s=0):
     return Happened(
         f"SIGKILL of the primary of shards {shards}, whose replica took over after "
         f"{crash.replaced_at - killed_at:.1f} s and lacked the last "
+        f"{max(0, written[-1] - crash.kept_until) * 1000:.0f} to "
         f"{(killed_at - crash.kept_until) * 1000:.0f} ms",
         crash,
     )

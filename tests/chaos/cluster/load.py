@@ -40,7 +40,6 @@ class Publish:
     ended: float = 0
     # If it raised, it may or may not have been accepted.
     error: Exception | None = None
-    run: object = None
 
     @property
     def all_jobs(self):
@@ -135,6 +134,6 @@ class Load:
         signatures = [signature(job) for job in publish.jobs]
         if publish.then:
             then = signature(publish.then)
-            publish.run = self._fleet.fq.fan_out(signatures, width=WIDTH, then=then)
+            self._fleet.fq.fan_out(signatures, width=WIDTH, then=then)
         else:
             (group(signatures) if publish.form == "group" else signatures[0]).delay()

@@ -22,7 +22,7 @@ def add_tasks(fq, folder):
         began = time.time()
         note(folder, "start", name=name)
         time.sleep(seconds)
-        note(folder, "end", name=name, began=began)
+        note(folder, "end", name=name, began=began, ok=report and report["ok"])
 
     for kind, options in OPTIONS.items():
         fq.task(name=kind, shared=False, **options)(job)

@@ -27,6 +27,7 @@ class Verdict:
         self._check_publishes()
         self._check_losses()
         self._check_repeats()
+        self._check_reports({row["name"]: row["ok"] for row in ends})
         self._check_order()
         self._check_limits()
         self._check_stalls()
@@ -87,6 +88,15 @@ class Verdict:
                 self.faults.append(f"{job} ran at {self._runs[job.name]}")
         early = sum(job.kind not in ("late", "ordered") for job in twice)
         self.lines.append(f"ran twice {len(twice)}, of which without acks_late {early}")
+
+    def _check_reports(self, ok_by_name):
+        for publish in self._publishes:
+            ok = ok_by_name.get(publish.then.name) if publish.then else None
+            if ok is not None and ok != len(publish.jobs):
+                is_there = any(self._has_crashed(job.shard) for job in publish.jobs)
+                last_end = max((end for _, end in self._spans(publish.jobs)), default=publish.ended)
+                if not (is_there and self._is_in_window(publish.began, last_end)):
+                    self.faults.append(f"only {ok} items were reported as ok: {publish.jobs}")
 
     def _check_order(self):
         by_key = defaultdict(list)
