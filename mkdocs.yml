@@ -1,5 +1,5 @@
 site_name: fairqueue
-site_description: Fair scheduling, bounded queues and overload control for Celery on Redis
+site_description: Fair scheduling, bounded queues and overload control for Celery
 theme:
   name: readthedocs
   highlightjs: false
