@@ -18,11 +18,11 @@ from fairqueue._broker.names import Keys
 from fairqueue._process import PerProcess
 
 Argument = bytes | str | int | float
-# Redis cannot be reached, as against having answered with an error.
 CLUSTER_AS_BROKER = (
     "is a node of a Cluster, which cannot be Celery's broker. Give it as "
     'store="redis+cluster://HOST:PORT", and set broker_url to RabbitMQ or a single Redis'
 )
+# Redis cannot be reached, as against having answered with an error.
 UNREACHABLE = (exceptions.ConnectionError, exceptions.TimeoutError, OSError)
 # A server is left for the next in a failover list only when it has been silent for this long.
 _SILENCE_S = 5.0
@@ -167,7 +167,23 @@ class Client:
 
 
 def take_connection(pool: Any) -> Any:
-    return pool.get_connection(*_COMMAND_NAME)
+    """Its errors say which server it is, since the store need not be Celery's broker."""
+    try:
+        return pool.get_connection(*_COMMAND_NAME)
+    except exceptions.AuthenticationError as error:
+        raise exceptions.AuthenticationError(f"{_name_of(pool)} says: {error}") from error
+    except exceptions.TimeoutError as error:
+        if not issubclass(pool.connection_class, redis.SSLConnection):
+            raise
+        # A server without TLS never answers the handshake.
+        advice = "If it has no TLS, its URL must start with redis, not rediss"
+        raise exceptions.TimeoutError(f"{_name_of(pool)} does not answer. {advice}") from error
+
+
+def _name_of(pool: Any) -> str:
+    options = pool.connection_kwargs
+    place = f"{options['host']}:{options.get('port', 6379)}" if "host" in options else None
+    return f"Redis at {place or options.get('path') or 'the address that Sentinel gave'}"
 
 
 def exchange(pool: Any, connection: Any, packed: bytes) -> Any:

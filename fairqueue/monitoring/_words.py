@@ -43,6 +43,7 @@ def redis_trouble(where: str, error: Exception, setting: str = "broker_url or st
     """What went wrong with the Redis that `where` names, and what to do. `setting` has its URL."""
     said = str(error).rstrip(".")
     if isinstance(error, exceptions.AuthenticationError):
+        said = str(error.__cause__ or error).rstrip(".")  # Redis's own words.
         return f"{where} refused the login: {said}. Check the user and password in {setting}."
     if setting == "broker_url" and is_from_a_cluster(error):
         return f"{where} {CLUSTER_AS_BROKER}."

@@ -1,5 +1,6 @@
 """Real workers on a Cluster that has lost a node, or that asks for a login."""
 
+import re
 import shutil
 import signal
 import subprocess
@@ -11,16 +12,13 @@ from kombu.exceptions import OperationalError
 from redis import exceptions
 
 from tests.support.clusters import local_cluster, tenant_on
-from tests.support.fleet import Fleet
+from tests.support.fleet import ROOT, Fleet
 from tests.support.virtual import World
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.real_redis
 SECRET = "s3cr3t-pw"
-ACL_RULES = (
-    "~{fq-* &{fq-* +@read +@write +@scripting +time +info +ping +command|info +cluster|slots"
-    " +publish +subscribe +pubsub|numsub"
-)
+(ACL_RULES,) = re.findall(">PASSWORD (.*)", (ROOT / "docs/how-to/cluster.md").read_text())
 
 
 def spared_shards(cluster, node):
@@ -132,12 +130,18 @@ def test_tls_with_a_password_and_a_wrong_password(fleet, tmp_path):
         use_everything(fleet, url)
 
         tasks = fleet.setup(store=url.replace(SECRET, f"not-{SECRET}"))
-        with pytest.raises(OperationalError, match="password") as raised:
+        with pytest.raises(OperationalError, match=r"at 127.0.0.1:\d+ says.*password") as raised:
             tasks.echo.delay()
         status, worker = fleet.run("fairqueue", "status"), fleet.worker(wait=False)
         wait_for(lambda: "password" in worker.log)
         assert status.returncode and "password" in status.stderr
         assert SECRET not in f"{raised.value}{status.stderr}{worker.log}"
+
+
+def test_tls_to_nodes_without_it_gets_advice(cluster):
+    url = cluster.url.replace("redis+", "rediss+")
+    with pytest.raises(exceptions.TimeoutError, match="must start with redis, not rediss"):
+        World(f"{url}?socket_timeout=0.2&socket_connect_timeout=0.2").broker.shards[0].read()
 
 
 @pytest.mark.parametrize("has_functions", [True, False])
