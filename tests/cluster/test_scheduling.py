@@ -1,5 +1,6 @@
 """The scheduler's promises across shards, on a virtual clock."""
 
+import contextlib
 import random
 import threading
 from collections import Counter
@@ -351,3 +352,46 @@ def test_a_worker_that_stops_tells_a_shard_that_has_just_come_back(world, down):
     worker.sign_off(WorkerInfo("w", "host", 2, ["q"], ""))
     assert world.counts()["finished:succeeded"] == 1
     assert len(world.start(worker="next")) == 1
+
+
+def test_a_surveys_late_reply_hides_no_timer(world, monkeypatch):
+    assert world.start() == []
+    fetch = calls.fetch
+
+    def answer_late(*arguments, **options):
+        reply = fetch(*arguments, **options)
+        monkeypatch.setattr(calls, "fetch", fetch)
+        world.send(A, eta=5)
+        assert world.start() == []
+        return reply
+
+    monkeypatch.setattr(calls, "fetch", answer_late)
+    world.worker("w").fetcher.survey(world.broker.of_tenant(A).number, ["q"], None)
+    world.t = 5.1
+    assert [task.tenant for task in world.start()] == [A]
+
+
+def test_a_shard_that_returns_within_a_round_is_not_given_a_lease_twice(world, monkeypatch):
+    worker, fetch, asked = world.worker("w"), calls.fetch, []
+    for queue in ("q", "other"):
+        world.send(A, queue=queue)
+    trying = worker.shards.trying
+
+    @contextlib.contextmanager
+    def return_at_once(number):
+        with trying(number) as shard:
+            yield shard
+        worker.shards.down.clear()
+
+    def fail_once(*arguments, **options):
+        if options["free"]:
+            asked.append(options["number"])
+            if len(asked) == 1:
+                raise exceptions.TimeoutError
+        return fetch(*arguments, **options)
+
+    monkeypatch.setattr(calls, "fetch", fail_once)
+    monkeypatch.setattr(worker.shards, "trying", return_at_once)
+    assert worker.fetch(0, 1, ["q", "other"]).again_in_s == 0
+    assert len(worker.fetch(1, 1, ["q", "other"]).tasks) == 1
+    assert asked == [0, 1]

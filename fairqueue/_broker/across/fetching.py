@@ -19,7 +19,7 @@ from fairqueue._broker import leasing
 from fairqueue._broker.across import calls
 from fairqueue._broker.across.holds import Hold, Holds
 from fairqueue._broker.across.shards import Backlog, Shards
-from fairqueue._broker.across.turns import Tries, Turn, Turns, take_due
+from fairqueue._broker.across.turns import Tries, Turn, Turns, note_due, take_due
 from fairqueue._broker.leasing import CALL_LEASES, MOST_NAMED_QUEUES, Ending, Fetched, Keeping
 from fairqueue._broker.names import escape
 from fairqueue._broker.tasks import StoredTask
@@ -49,6 +49,8 @@ class _Round:
     tasks: list[StoredTask] = field(default_factory=list)
     # By queue, the shards that have endings of its tasks to hear.
     ended: dict[str, list[int]] = field(default_factory=lambda: defaultdict(list))
+    # The shards that have failed a call. They may have granted its leases, so they get no more.
+    failed: set[int] = field(default_factory=set)
     calls: int = 0
     has_had_request: bool = False
     now_ms: int = 0
@@ -134,7 +136,7 @@ class Fetcher:
             reply = self._call(_Round(keeping=keeping), Turn(shard), watched=some)
             for queue in filter(self._turns.__contains__, some):
                 if not (reply and queue in reply.standings):
-                    self._turns[queue].forget(shard)
+                    self._turns[queue].forget(shard, keeps_timer=bool(reply))
                 if self._turns[queue].clock is not None:  # A fetch sets it, from all the shards.
                     self._turns[queue].advance_clock()
 
@@ -228,7 +230,7 @@ class Fetcher:
     ) -> calls.Reply | None:
         """None if the shard is down."""
         shard, number, reply = turn.shard, round_.number + len(round_.tasks), None
-        hold = answer and answer.get("hold")
+        hold, free = answer and answer.get("hold"), 0 if shard in round_.failed else free
         if round_.queues and len(round_.queues) <= MOST_NAMED_QUEUES:
             watched = round_.queues
         view = self._view(turn, {queue, *watched}, round_.keeping)
@@ -249,6 +251,7 @@ class Fetcher:
             if hold and not (reply and reply.has_used_hold):
                 self.holds.release(hold, "unused")
             if not reply:
+                round_.failed.add(shard)
                 # If only the reply was lost, the shard has granted these leases.
                 self.endings[shard].extend(Ending(lease, "unstarted") for lease in ids)
         if reply:
@@ -259,7 +262,8 @@ class Fetcher:
                 self.leases[shard].add(lease)
             round_.tasks += reply.tasks
             round_.now_ms = reply.now_ms
-            self._note(shard, reply)
+            # A survey runs on another thread, so a later fetch's reply may have come first.
+            self._note(shard, reply, may_be_old=not round_.queues)
         return reply
 
     def _view(self, turn: Turn, queues: set[str], keeping: Keeping | None) -> dict[str, Any]:
@@ -287,14 +291,11 @@ class Fetcher:
             **counts,
         }
 
-    def _note(self, shard: int, reply: calls.Reply) -> None:
+    def _note(self, shard: int, reply: calls.Reply, *, may_be_old: bool) -> None:
         now_s = self._now_s()
         for queue, standing in reply.standings.items():
-            self.turns(queue).note(shard, standing, now_s)
-        if reply.again_ms >= 0:
-            self._due_at[shard] = now_s + reply.again_ms / 1000
-        else:
-            self._due_at.pop(shard, None)
+            self.turns(queue).note(shard, standing, now_s, may_be_old)
+        note_due(self._due_at, shard, reply.again_ms, now_s, may_be_old)
         if reply.has_suspect:
             self._with_suspects.add(shard)
         elif shard in self._with_suspects:
@@ -307,7 +308,8 @@ class Fetcher:
     def _again_in_s(self, round_: _Round) -> float | None:
         if len(round_.tasks) == round_.free:
             return None
-        if not round_.left or self._surveyed is None:
+        is_back = any(map(self._shards.is_up, round_.failed))
+        if not round_.left or self._surveyed is None or is_back:
             return 0
         at_s = self._next_due_s(round_.queues)
         return None if at_s == math.inf else max(0, at_s - self._now_s())

@@ -28,6 +28,19 @@ def take_due(due_at: dict[int, float], now_s: float) -> list[int]:
     return due
 
 
+def note_due(
+    due_at: dict[int, float], shard: int, in_ms: float, now_s: float, may_be_old: bool
+) -> None:
+    """A negative `in_ms` is never. An old reply may not put off what a newer one has said."""
+    at_s = now_s + in_ms / 1000 if in_ms >= 0 else math.inf
+    if may_be_old and at_s >= due_at.get(shard, math.inf):
+        return
+    if in_ms >= 0:
+        due_at[shard] = at_s
+    else:
+        due_at.pop(shard, None)
+
+
 class Turn(NamedTuple):
     shard: int
     # As `scripts/fetch_shard.lua` takes them.
@@ -55,21 +68,19 @@ class Turns:
         # When time alone could give a shard work, in seconds.
         self._due_at: dict[int, float] = {}
 
-    def note(self, shard: int, standing: Standing, now_s: float) -> None:
+    def note(self, shard: int, standing: Standing, now_s: float, may_be_old: bool) -> None:
         self._standings[shard] = standing
-        if standing.timer_ms >= 0:
-            self._due_at[shard] = now_s + standing.timer_ms / 1000
-        else:
-            self._due_at.pop(shard, None)
+        note_due(self._due_at, shard, standing.timer_ms, now_s, may_be_old)
         if standing.is_ready and not standing.is_told:
             self.wake(shard)
 
     def wake(self, shard: int) -> None:
         self.woken[shard] = None
 
-    def forget(self, shard: int) -> None:
+    def forget(self, shard: int, *, keeps_timer: bool = False) -> None:
         self._standings.pop(shard, None)
-        self._due_at.pop(shard, None)
+        if not keeps_timer:
+            self._due_at.pop(shard, None)
 
     def wake_those_due(self, now_s: float) -> list[int]:
         due = take_due(self._due_at, now_s)
