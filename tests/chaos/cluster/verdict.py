@@ -6,11 +6,13 @@ from collections import Counter, defaultdict
 from kombu.exceptions import OperationalError
 
 from tests.chaos.cluster.load import WIDTH
-from tests.chaos.cluster.tasks import HOME_OF, LIMIT
+from tests.chaos.cluster.tasks import HOME_OF, LEASE_S, LIMIT
 from tests.support.fleet import most_at_once
 
 # A worker tells Redis of a task's end within this long.
 _REPORTED_S = 1.5
+# After a replica has taken over, every process has found it within this long.
+_FOUND_S = 3
 
 
 class Verdict:
@@ -41,6 +43,17 @@ class Verdict:
     def _is_in_window(self, began, ended):
         return self._crash.kept_until <= ended and began <= self._crash.killed_at
 
+    def _is_in_outage(self, began, ended, after_s):
+        return self._crash.kept_until <= ended and began <= self._crash.replaced_at + after_s
+
+    def _most_at_once(self, jobs, has_crashed):
+        """Without what started while a shard may have forgotten the holders."""
+        return most_at_once(
+            (began, ended)
+            for began, ended in self._spans(jobs)
+            if not (has_crashed and self._is_in_outage(began, began, LEASE_S))
+        )
+
     def _check_publishes(self):
         raised = [publish for publish in self._publishes if publish.error]
         forms = Counter(publish.form for publish in self._publishes)
@@ -50,7 +63,8 @@ class Verdict:
         )
         for publish in raised:
             is_down = any(self._has_crashed(job.shard) for job in publish.jobs)
-            if not isinstance(publish.error, OperationalError) or (self._crash and not is_down):
+            is_excused = is_down and self._is_in_outage(publish.began, publish.ended, _FOUND_S)
+            if not (isinstance(publish.error, OperationalError) and is_excused):
                 self.faults.append(f"a {publish.form} raised {publish.error!r}")
 
     def _check_losses(self):
@@ -64,7 +78,8 @@ class Verdict:
             has_lost_part = publish.then and any(self._has_crashed(j.shard) for j in publish.jobs)
             began, ended = publish.began, publish.ended
             if missing == there == [publish.then]:  # It was sent when the last item had ended.
-                began, ended = max(end for _, end in self._spans(publish.jobs)), float("inf")
+                began = max(end for _, end in self._spans(publish.jobs))
+                ended = began + 2 * _REPORTED_S
             if (missing == there or has_lost_part) and self._is_in_window(began, ended):
                 lost, cancelled = lost + len(there), cancelled + len(missing) - len(there)
                 ages.append(self._crash.killed_at - began)
@@ -93,9 +108,12 @@ class Verdict:
         for publish in self._publishes:
             ok = ok_by_name.get(publish.then.name) if publish.then else None
             if ok is not None and ok != len(publish.jobs):
-                is_there = any(self._has_crashed(job.shard) for job in publish.jobs)
-                last_end = max((end for _, end in self._spans(publish.jobs)), default=publish.ended)
-                if not (is_there and self._is_in_window(publish.began, last_end)):
+                there = [job for job in publish.jobs if self._has_crashed(job.shard)]
+                has_lost_part = there and self._is_in_window(publish.began, publish.ended)
+                lost = sum(
+                    self._is_in_window(end, end + _REPORTED_S) for _, end in self._spans(there)
+                )
+                if not has_lost_part and ok + lost < len(publish.jobs):
                     self.faults.append(f"only {ok} items were reported as ok: {publish.jobs}")
 
     def _check_order(self):
@@ -113,13 +131,14 @@ class Verdict:
     def _check_limits(self):
         most = {}
         for name, home in HOME_OF.items():
-            most[name] = most_at_once(self._spans(j for j in self._jobs.values() if j.kind == name))
-            if most[name] > LIMIT and not self._has_crashed(home):
+            jobs = [job for job in self._jobs.values() if job.kind == name]
+            most[name] = most_at_once(self._spans(jobs))
+            if self._most_at_once(jobs, self._has_crashed(home)) > LIMIT:
                 self.faults.append(f"{most[name]} tasks held {name} at once")
         self.lines.append(f"most at once under a limit of {LIMIT}: {list(most.values())}")
         for publish in self._publishes:
-            is_spared = not any(self._has_crashed(job.shard) for job in publish.jobs)
-            if publish.then and is_spared and most_at_once(self._spans(publish.jobs)) > WIDTH:
+            is_there = any(self._has_crashed(job.shard) for job in publish.jobs)
+            if publish.then and self._most_at_once(publish.jobs, is_there) > WIDTH:
                 self.faults.append(f"a fan-out passed its width: {publish.jobs}")
 
     def _check_stalls(self):
