@@ -43,7 +43,8 @@ def ping_what_failed(broker: Broker) -> None:
     """Raises while the shard that last failed this thread is still out of reach."""
     failed = getattr(_last_failure, "shard", None)
     if failed and failed.cluster is broker.client.server:
-        broker.shards[failed.number].client.command("EXISTS", failed.keys().meta)
+        # With a script's keys, it too is refused while the shard is half moved.
+        broker.shards[failed.number].client.command("EXISTS", *failed.keys().declared[1:])
     else:
         broker.ping()
 

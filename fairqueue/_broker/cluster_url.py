@@ -18,6 +18,10 @@ _TIMEOUTS = {"socket_timeout": 4, "socket_connect_timeout": 2}
 _KEYS = ("shards", "global_keyprefix", "health_check_interval", "client_name", *_TIMEOUTS)
 _TLS_KEYS = ("ssl_ca_certs", "ssl_certfile", "ssl_keyfile", "ssl_cert_reqs", "ssl_check_hostname")
 _FORM = "Write it as redis+cluster://HOST:PORT, with a ; between the URLs of several nodes"
+_NOT_VALID = (
+    f"store is not a valid URL. {_FORM}, numbers for the timeouts, and any / ? # ; or @ "
+    "in the password percent-encoded"
+)
 
 
 class ClusterUrl(NamedTuple):
@@ -38,10 +42,9 @@ def _read_node(url: str, scheme: str) -> tuple[Address, dict[str, Any]]:
         parts = urlsplit(url)
         options = dict(parse_url(url.replace("+cluster", "", 1)))  # type: ignore[no-untyped-call]
     except ValueError:
-        raise PolicyError(
-            f"store is not a valid URL. {_FORM}, numbers for the timeouts, and any / ? # ; or @ "
-            "in the password percent-encoded"
-        ) from None
+        raise PolicyError(_NOT_VALID) from None
+    if "@" in parts.path + parts.query + parts.fragment:  # A password has ended the host early.
+        raise PolicyError(_NOT_VALID)
     if parts.scheme != scheme or "host" not in options:
         raise PolicyError(f"store does not name a node of a Cluster. {_FORM}")
     if parts.path not in ("", "/", "/0"):

@@ -11,6 +11,7 @@ from typing import Literal, NamedTuple
 from redis import exceptions
 
 from fairqueue._broker.across import visits
+from fairqueue._broker.asking import Survey
 from fairqueue._broker.broker import LAYOUT, Broker
 from fairqueue._broker.client import Argument
 from fairqueue._broker.names import escape, unescape
@@ -267,8 +268,12 @@ def recheck(broker: Broker, queues: Sequence[str], reason: str = "") -> None:
         shard.run("recheck_queues", reason, *map(escape, queues[start : start + _QUEUES_A_CALL]))
 
 
-def eviction_policy(broker: Broker) -> str | None:
-    """The server's `maxmemory-policy`."""
-    info = broker.shards[0].client.command("INFO", "memory")
+def eviction_policies(broker: Broker) -> set[str]:
+    """Each `maxmemory-policy` that evicts, among the nodes that answer."""
+    return set(filter(None, Survey(broker).each(_memory_policy))) - {"noeviction"}
+
+
+def _memory_policy(shard: Broker) -> str | None:
+    info = shard.client.command("INFO", "memory")
     lines = (info.decode() if isinstance(info, bytes) else info).splitlines()
     return dict(line.split(":", 1) for line in lines if ":" in line).get("maxmemory_policy")

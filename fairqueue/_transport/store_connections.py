@@ -7,8 +7,10 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, TypeVar
 
+from kombu.exceptions import OperationalError
+
 from fairqueue._broker.broker import Broker
-from fairqueue._broker.client import Client
+from fairqueue._broker.client import UNREACHABLE, Client
 from fairqueue._errors import Refused
 from fairqueue._transport.connections import Connections
 from fairqueue._transport.priorities import BrokerPriorities
@@ -71,5 +73,20 @@ class StoreConnections(Connections):
         producer: Any = None,
         options: Mapping[str, Any] | None = None,
     ) -> T:
-        with self.store_producer() as held:
-            return self._retrying(held, lambda: attempt(held.channel.broker), options)
+        """It raises with the words of the last attempt, and not of a later try to connect."""
+        failures: list[Exception] = []
+
+        def noting_failure() -> T:
+            try:
+                return attempt(held.channel.broker)
+            except UNREACHABLE as error:
+                failures.append(error)
+                raise
+
+        try:
+            with self.store_producer() as held:
+                return self._retrying(held, noting_failure, options)
+        except OperationalError:
+            if not failures:
+                raise
+            raise OperationalError(str(failures[-1])) from failures[-1]

@@ -7,8 +7,8 @@ import pytest
 from redis import exceptions
 
 from fairqueue import PolicyError
-from fairqueue._broker import records
-from fairqueue._broker.cluster import Cluster
+from fairqueue._broker import leasing, records
+from fairqueue._broker.cluster import Cluster, ping_what_failed
 from fairqueue._broker.sharding import shard_of, tag_of
 from tests.support.clusters import SLOTS, slot_of, tenant_on
 from tests.support.virtual import World
@@ -34,6 +34,9 @@ def test_shards_lie_evenly_on_even_ranges_of_slots(nodes):
         ("redis+cluster://", "redis\\+cluster://HOST:PORT"),
         ("redis+cluster://a:1;redis://b:2", "redis\\+cluster://HOST:PORT"),
         ("redis+cluster://:se/cret@a:1", "percent-encoded"),
+        ("redis+cluster://:s@e?cret@a:1", "percent-encoded"),
+        ("redis+cluster://:s@cret#s@a:1", "percent-encoded"),
+        ("redis+cluster://user:123?cret@a:1", "percent-encoded"),
         ("redis+cluster://a:port", "not a valid URL"),
         ("redis+cluster://a:1/3", "only one"),
         ("redis+cluster://a:1?shard=4", "'shards'"),
@@ -71,10 +74,12 @@ def test_no_script_runs_on_a_shard_that_is_half_moved(cluster):
     for _ in range(3):
         world.send(tenant)
     source = cluster.node_of(0)
-    finish = cluster.begin_move(0, cluster.node_of(1))
+    finish = cluster.begin_move(0, cluster.node_of(1), keeping="meta")
     try:
         with pytest.raises(exceptions.ConnectionError, match="shard 0 is moving"):
             records.read_queue(world.broker.with_timeout(1).shards[0], "q")
+        with pytest.raises(exceptions.ConnectionError, match="shard 0 is moving"):
+            ping_what_failed(world.broker.with_timeout(1))
         assert world.send(tenant_on(2)) is None
         waiting = threading.Thread(target=world.send, args=[tenant])
         waiting.start()
@@ -84,3 +89,14 @@ def test_no_script_runs_on_a_shard_that_is_half_moved(cluster):
     assert cluster.node_of(0) is not source
     assert records.read_queue(world.broker.shards[0], "q")["queued"] == 4
     cluster.begin_move(0, source)()
+
+
+def test_an_evicting_node_is_found_whichever_it_is(cluster):
+    broker, node = World(cluster.url).broker, cluster.node_of(1)
+    assert node is not cluster.node_of(0)
+    node.redis.config_set("maxmemory-policy", "allkeys-lru")
+    try:
+        assert leasing.eviction_policies(broker) == {"allkeys-lru"}
+    finally:
+        node.redis.config_set("maxmemory-policy", "noeviction")
+    assert leasing.eviction_policies(broker) == set()

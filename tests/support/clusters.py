@@ -145,14 +145,18 @@ class LocalCluster:
 
         wait_for(is_agreed, 60)
 
-    def begin_move(self, shard, target):
-        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest."""
+    def begin_move(self, shard, target, keeping=None):
+        """Starts to move a shard's slot as `redis-cli --cluster reshard` does. Returns the rest.
+
+        Two keys move now, or else all but the one that is named in `keeping`.
+        """
         slot, source = slot_of(shard), self.node_of(shard)
         target.cluster("SETSLOT", slot, "IMPORTING", source.id)
         source.cluster("SETSLOT", slot, "MIGRATING", target.id)
 
-        def move_some(count):
-            if keys := source.cluster("GETKEYSINSLOT", slot, count):
+        def move_some(count, staying=None):
+            found = source.cluster("GETKEYSINSLOT", slot, count)
+            if keys := [key for key in found if key.decode().partition("}:")[2] != staying]:
                 source.redis.migrate("127.0.0.1", target.port, keys, 0, 10_000)
             return keys
 
@@ -165,7 +169,7 @@ class LocalCluster:
                 ):  # With no slot left, it is a replica.
                     node.cluster("SETSLOT", slot, "NODE", target.id)
 
-        move_some(2)
+        move_some(1000 if keeping else 2, keeping)
         return finish
 
     def keys(self):

@@ -158,8 +158,7 @@ class WorkerParts:
 
     def _warn_of_eviction(self) -> None:
         with contextlib.suppress(RedisError):  # An ACL may forbid INFO.
-            policy = leasing.eviction_policy(self._broker)
-            if policy and policy != "noeviction":
+            for policy in sorted(leasing.eviction_policies(self._broker)):
                 logger.warning(
                     "Redis has maxmemory-policy %s, so when it is full it may evict %s. "
                     "Set maxmemory-policy to noeviction",
