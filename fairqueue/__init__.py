@@ -1,4 +1,4 @@
-"""Fair scheduling, bounded queues and overload control for Celery on Redis."""
+"""Fair scheduling, bounded queues and overload control for Celery."""
 
 from fairqueue._app import FairQueue
 from fairqueue._broker.listing import TaskInfo

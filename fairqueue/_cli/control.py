@@ -119,7 +119,7 @@ def _eject(fq: FairQueue, queue: str) -> str:
 @click.command()
 @click.argument("queue", required=False)
 def eject(queue: str | None) -> None:
-    """Move waiting tasks to stock Celery's lists, for a rollback."""
+    """Move waiting tasks back to Celery's broker, for a rollback."""
     fq = fair_queue()
     names, stats, policy = known_queues(fq, queue), Watch(fq).stats(most=1), fq._broker.policy()
     for name in names:

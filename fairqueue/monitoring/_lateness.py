@@ -117,7 +117,7 @@ def _finding(name: str, queue: QueueStats, stock: int) -> Finding:
         text = f"Queue {name!r} has no task waiting."
     if stock and not queue.workers:
         text = (
-            f"{text.rstrip()} Its stock Celery list has {counted(stock, 'task')} of unknown age, "
+            f"{text.rstrip()} Celery's broker has {counted(stock, 'task')} of unknown age for it, "
             "and no fairqueue worker is there to take them in."
         )
     ages = queue.worst_age, queue.worst_alert_age

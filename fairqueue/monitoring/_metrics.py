@@ -169,7 +169,7 @@ def families(stats: Stats, stock: Mapping[str, int]) -> Iterator[Metric]:
     )
     yield _gauge(
         "stock_tasks",
-        "Tasks in stock Celery's list that no worker has taken in yet.",
+        "Tasks in Celery's broker that no worker has taken in yet.",
         ("queue",),
         (((name,), count) for name, count in stock.items()),
     )

@@ -65,7 +65,7 @@ def test_status_marks_work_with_no_worker_and_says_what_to_do(desk):
 def test_status_tells_of_stock_tasks_that_nobody_takes_in(desk):
     desk.setup()
     desk.fleet.redis.lpush("celery", "one", "two")
-    assert "stock Celery list has 2 tasks" in " ".join(desk.run("status").split())
+    assert "Celery's broker has 2 tasks" in " ".join(desk.run("status").split())
 
 
 def test_status_tells_of_stock_tasks_that_a_worker_has_yet_to_take_in(desk):
