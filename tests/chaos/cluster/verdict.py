@@ -48,11 +48,10 @@ class Verdict:
 
     def _most_at_once(self, jobs, has_crashed):
         """Without what started while a shard may have forgotten the holders."""
-        return most_at_once(
-            (began, ended)
-            for began, ended in self._spans(jobs)
-            if not (has_crashed and self._is_in_outage(began, began, LEASE_S))
-        )
+        spans = self._spans(jobs)
+        if has_crashed:
+            spans = [one for one in spans if not self._is_in_outage(one[0], one[0], LEASE_S)]
+        return most_at_once(spans)
 
     def _check_publishes(self):
         raised = [publish for publish in self._publishes if publish.error]
