@@ -6,10 +6,12 @@ import os
 import signal
 
 from benchmarks.peers import FAIRQUEUE, STOCK
-from benchmarks.rig import EARLIER, Rig, real_server, report, take_turns
+from benchmarks.rig import EARLIER, Rig, peers_at, real_server, report, take_turns
 
 TASKS = 4000
 POOLS = {"prefork": 4, "threads": 32}
+# The last commit that knew nothing of shards.
+UNSHARDED = peers_at("f84ae2f")
 
 
 def spent_us(redis):
@@ -45,7 +47,7 @@ def main():
     with real_server(*["--rename-command", "FCALL", ""] * options.evalsha) as server:
         for pool in options.pools or POOLS:
             measure = functools.partial(microseconds_per_task, server, pool=pool)
-            results = take_turns(measure, [FAIRQUEUE, STOCK, *EARLIER], options.rounds)
+            results = take_turns(measure, [FAIRQUEUE, STOCK, *EARLIER, *UNSHARDED], options.rounds)
             for kind, at in (("CPU", 0), ("script time", 1)):
                 for part, phases in (("a task", (0, 1)), ("its publish", (0,)), ("the rest", (1,))):
                     figures = {

@@ -24,8 +24,7 @@ from fairqueue._broker.local import local_server
 from tests.support import released
 
 ROOT = Path(__file__).parents[1]
-LAYOUT_1 = f"fairqueue at {released.LAYOUT_1}"
-EARLIER = [LAYOUT_1] if released.is_in_history() else []
+_AT = "fairqueue at "
 _PUBLISH = """
 import sys, time
 from benchmarks.peers import peer
@@ -39,11 +38,19 @@ print(time.perf_counter() - began)
 """
 
 
+def peers_at(commit):
+    """That commit's fairqueue as a peer, or none in a clone that lacks it."""
+    return [_AT + commit] if released.is_in_history(commit) else []
+
+
+EARLIER = peers_at(released.LAYOUT_1)
+
+
 @functools.cache
-def _install_layout_1():
+def _install(commit):
     folder = tempfile.mkdtemp()
     atexit.register(shutil.rmtree, folder)
-    return released.install(folder)
+    return released.install(folder, commit)
 
 
 @contextlib.contextmanager
@@ -71,7 +78,8 @@ def wait_for(condition, timeout_s=90, every_s=0.02):
 class Rig:
     def __init__(self, server, peer, **settings):
         # Only its other processes run an earlier release.
-        peer, path = (peers.FAIRQUEUE, _install_layout_1()) if peer == LAYOUT_1 else (peer, None)
+        commit = peer.partition(_AT)[2]
+        peer, path = (peers.FAIRQUEUE, _install(commit)) if commit else (peer, None)
         self._folder = tempfile.TemporaryDirectory()
         self.record = Path(self._folder.name, "record")
         self.redis = redis.Redis.from_url(server.url)

@@ -1,4 +1,4 @@
-"""The release that wrote layout 1, installed from this repository's history."""
+"""An earlier commit from the history, installed. By default it is the release of layout 1."""
 
 import subprocess
 import sys
@@ -9,15 +9,15 @@ ROOT = Path(__file__).parents[2]
 LAYOUT_1 = "99f906b"
 
 
-def is_in_history():
-    probe = ["git", "-C", ROOT, "cat-file", "-e", f"{LAYOUT_1}^{{commit}}"]
+def is_in_history(commit=LAYOUT_1):
+    probe = ["git", "-C", ROOT, "cat-file", "-e", f"{commit}^{{commit}}"]
     return subprocess.run(probe, capture_output=True).returncode == 0
 
 
-def install(folder):
+def install(folder, commit=LAYOUT_1):
     """Returns the folder. A process runs that release if it is first on its PYTHONPATH."""
     with tempfile.TemporaryDirectory() as source:
-        archive = subprocess.check_output(["git", "-C", ROOT, "archive", LAYOUT_1])
+        archive = subprocess.check_output(["git", "-C", ROOT, "archive", commit])
         subprocess.run(["tar", "-x", "-C", source], input=archive, check=True)
         offline = ["--no-deps", "--no-index", "--no-build-isolation"]
         command = [
