@@ -317,7 +317,7 @@ def main():
     parser.add_argument("--tenants", type=int, default=1_000_000)
     parser.add_argument("--keys", type=int, default=1_000_000)
     parser.add_argument("--members", type=int, default=100_000)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     with real_server() as first, real_server() as second:
         for name in options.only or PARTS:

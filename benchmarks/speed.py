@@ -181,7 +181,7 @@ MEASURES = {
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="*", help=f"any of: {', '.join(MEASURES)}, expired")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--without", action="append", default=[], help="a peer to leave out")
     options = parser.parse_args()
     with real_server() as server:
