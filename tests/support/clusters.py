@@ -104,7 +104,9 @@ class LocalCluster:
     def wait_until_whole(self):
         def knows_all(node):
             known = node.cluster("NODES").decode()
-            is_ok = b"cluster_state:ok" in node.cluster("INFO")
+            # Without full coverage required, its state is ok before it knows every slot's owner.
+            info = node.cluster("INFO")
+            is_ok = b"cluster_state:ok" in info and b"cluster_slots_assigned:%d" % SLOTS in info
             return is_ok and all(other.id in known for other in self.nodes)
 
         wait_for(lambda: all(knows_all(node) for node in self.nodes if node.is_alive), 60)
