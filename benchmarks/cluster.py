@@ -54,7 +54,7 @@ def microseconds_per_task(broker, name, pool, seconds, tenants):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("pools", nargs="*", help=f"any of: {', '.join(POOLS)}")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--tenants", type=int, default=TENANTS)
     parser.add_argument("--seconds", type=float, default=0, help="how long each task runs")
     parser.add_argument("--without", action="append", default=[], help="a store to leave out")
