@@ -177,7 +177,10 @@ def test_a_message_that_the_broker_would_drop_passes_the_bound(fleet, setup):
 
 @pytest.mark.parametrize("pool", ["prefork", "gevent"])
 def test_a_worker_goes_on_after_losing_its_connections(fleet, setup, rabbitmq, pool):  # noqa: F811
-    tasks = setup({"queues": {"plain": {"enabled": False}}})
+    # On gevent, Celery restores a reduced prefetch from a stock task's greenlet. That can collide
+    # with its own loop on the socket, and the task is then dropped.
+    policy = {"queues": {"plain": {"enabled": False}}}
+    tasks = setup(policy, worker_enable_prefetch_count_reduction=False)
     stock, port = stock_app(fleet), urlsplit(rabbitmq).port
     with Proxy(port) as proxy:
         through_proxy = rabbitmq.replace(str(port), str(urlsplit(proxy.url).port))
