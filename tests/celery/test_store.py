@@ -93,6 +93,8 @@ def test_a_socket_with_a_database_and_a_prefix(fleet, tmp_path_factory, silent):
 
 @pytest.mark.parametrize("database", ["", "/3"])
 def test_each_node_of_a_cluster_is_refused_as_a_single_redis(fleet, cluster, database):  # noqa: F811
+    if database and cluster.nodes[0].redis.config_get("cluster-databases"):
+        pytest.skip("a Cluster of this server has databases, so it says that the index is too high")
     for node in cluster.nodes:
         tasks = fleet.setup(store=f"redis://127.0.0.1:{node.port}{database}", backend=False)
         with pytest.raises(PolicyError, match=r"redis\+cluster://"):
