@@ -70,6 +70,8 @@ class _Callers:
 
     def __init__(self, broker: Broker, shard: int) -> None:
         self.broker, self._shard = broker, shard
+        # What was asked for since the thread last looked. A brief caller may be gone by then.
+        self._asked: set[Copy] = set()
         self._process = secrets.token_hex(8)
         self._numbers = itertools.count()
         self._callers: dict[str, Slot] = {}
@@ -80,6 +82,7 @@ class _Callers:
         with self._lock:
             caller = limits.caller_name(self._process, next(self._numbers), slot._tokens)
             self._callers[caller] = slot
+            self._asked.add(slot._copy)
             if not self._is_running:
                 self._is_running = True
                 threading.Thread(target=self._run, name="fairqueue-slots", daemon=True).start()
@@ -93,9 +96,9 @@ class _Callers:
         recent: set[Copy] = set()
         while True:
             with self._lock:
-                callers = dict(self._callers)
-                self._is_running = bool(callers or recent)
-            if not (callers or recent):
+                callers, asked, self._asked = dict(self._callers), self._asked, set()
+                self._is_running = bool(callers or recent or asked)
+            if not (callers or recent or asked):
                 return
             policy = self.broker.policy()
             in_use: dict[Copy, list[str]] = {slot._copy: [] for slot in callers.values()}
@@ -109,7 +112,7 @@ class _Callers:
                     renewed_at = time.monotonic()
                     for copy, held in in_use.items():
                         limits.renew_callers(self.broker, copy, held)
-                recent |= adaptive
+                recent |= adaptive | {copy for copy in asked if copy.resource in adapting}
                 if time.monotonic() - governed_at >= GOVERN_EVERY_S:
                     governed_at, due, recent = time.monotonic(), recent, adaptive
                     for copy in due:

@@ -1,9 +1,12 @@
 """An adaptive limit, from the samples in Redis to the gate."""
 
+import threading
+
 import pytest
 
 from fairqueue._broker import limits
 from fairqueue._broker.names import Copy
+from fairqueue._limits import slots
 from fairqueue._limits.governor import govern
 from tests.support.virtual import scaled
 from tests.support.waiting import wait_for
@@ -62,3 +65,13 @@ def test_slot_holders_alone_move_the_limit(world, make_fq):
     with pytest.raises(TimeoutError), fq.slot("llm"):
         raise TimeoutError
     wait_for(lambda: fq.stats().resources["llm"].limit == 18)
+
+
+def test_a_holder_that_is_gone_before_the_thread_looks_moves_the_limit(world, make_fq, monkeypatch):
+    has_gone, run = threading.Event(), slots._Callers._run
+    monkeypatch.setattr(slots._Callers, "_run", lambda self: has_gone.wait(30) and run(self))
+    fq = make_fq(world.url, {"resources": {"llm": {"adaptive": "aimd", "limit": 20}}})
+    with pytest.raises(TimeoutError), fq.slot("llm"):
+        raise TimeoutError
+    has_gone.set()
+    wait_for(lambda: fq.stats().resources["llm"].limit == 18, 10)
